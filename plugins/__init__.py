@@ -1,0 +1,1 @@
+"""The stock plugins, written against public names only."""

@@ -1,0 +1,1 @@
+"""Runs a cell over time: the eager loop, and the compiler that fuses it."""

@@ -1,0 +1,43 @@
+"""The Python loop over a cell's steps. It defines what every other engine must compute."""
+
+import torch
+from torch import Tensor
+
+from longlag.cell import Cell, State
+
+
+def run(cell: Cell, x: Tensor, state: State, lengths: Tensor | None) -> tuple[Tensor, State]:
+    """Outputs, `[batch, time, output]`, and the last state."""
+    batch, time, _ = x.shape
+    if batch == 0 or time == 0:
+        return x.new_zeros(batch, time, cell.output_size), state
+    live = live_steps(lengths, time)
+    shortest, longest = (time, time) if lengths is None else map(int, lengths.aminmax())
+    outputs = []
+    for t, x_t in enumerate(x.unbind(1)[:longest]):
+        y, state = (
+            cell(x_t, state) if live is None or t < shortest else padded_step(cell, x_t, state, live[:, t])
+        )
+        outputs.append(y)
+    padding = (outputs[0] if outputs else x).new_zeros(batch, cell.output_size)
+    return torch.stack(outputs + [padding] * (time - longest), 1), state
+
+
+def live_steps(lengths: Tensor | None, time: int) -> Tensor | None:
+    """Booleans, `[batch, time]`, false on padding."""
+    return None if lengths is None else torch.arange(time, device=lengths.device) < lengths[:, None]
+
+
+def padded_step(cell: Cell, x: Tensor, state: State, live: Tensor) -> tuple[Tensor, State]:
+    """One step that only the rows where `live`, `[batch]`, is true take. At least one row is live.
+
+    A finished row repeats a live row's step and drops the result. Its own padding, or zeros in its place,
+    could make the step NaN, and a zero gradient times NaN would then reach the weights.
+    """
+    rows = torch.where(live, torch.arange(len(live), device=live.device), live.to(torch.uint8).argmax())
+    y, new = cell(x.index_select(0, rows), tuple(part.index_select(0, rows) for part in state))
+
+    def chosen(taken: Tensor, kept: Tensor | float) -> Tensor:
+        return torch.where(live.view(-1, *[1] * (taken.dim() - 1)), taken, kept)
+
+    return chosen(y, 0.0), tuple(map(chosen, new, state))
