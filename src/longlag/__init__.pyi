@@ -5,10 +5,14 @@ from .convert import from_torch as from_torch
 from .errors import LonglagError as LonglagError
 from .layers import Recurrent as Recurrent
 from .layers import Stack as Stack
+from .objectives import Averaged as Averaged
+from .objectives import Classification as Classification
+from .objectives import Regression as Regression
 from .registry import make_cell as make_cell
 from .registry import make_task as make_task
 from .registry import register_cell as register_cell
 from .registry import register_task as register_task
 from .task import Batch as Batch
+from .task import Forward as Forward
 from .task import Split as Split
 from .task import Task as Task

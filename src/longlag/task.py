@@ -1,10 +1,14 @@
 """The contract of a task: batches, a loss, metrics, a baseline and what counts as solved."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from longlag.errors import LonglagError
@@ -13,6 +17,9 @@ if TYPE_CHECKING:
     from torchmetrics import Metric
 
 Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+MAX_LENGTH = 1_000_000
+"""The most steps that a sequence may have."""
 
 
 class Batch(NamedTuple):
@@ -26,22 +33,58 @@ class Batch(NamedTuple):
     """Integers, `[batch]`, or None when no sequence is padded."""
     mask: Tensor
     """Booleans, `[batch, time]`: the steps that are scored. Every sample has at least one."""
+    relevant: Tensor | None = None
+    """Booleans, `[batch, time]`: the steps whose inputs must be remembered, if the task knows them."""
+    continues: bool = False
+    """Whether each row goes on from the same row of the split's previous batch, and so takes its state."""
+
+    @classmethod
+    def of(cls, inputs: Any, targets: Any, lengths: Any, mask: Any, relevant: Any = None) -> "Batch":
+        """A batch from NumPy arrays or tensors, without copying them."""
+        lengths, relevant = (None if part is None else torch.as_tensor(part) for part in (lengths, relevant))
+        return cls(
+            torch.as_tensor(inputs), torch.as_tensor(targets), lengths, torch.as_tensor(mask), relevant
+        )
+
+    @classmethod
+    def at_end(cls, inputs: Any, targets: Any, lengths: Any = None, relevant: Any = None) -> "Batch":
+        """A batch scored at each sequence's last step, from arrays or tensors. Targets are `[batch, ...]`."""
+        batch, time = inputs.shape[:2]
+        mask = np.zeros((batch, time), bool)
+        mask[np.arange(batch), -1 if lengths is None else np.asarray(lengths) - 1] = True
+        targets = torch.as_tensor(targets).unsqueeze(1).expand(batch, time, *targets.shape[1:])
+        return cls.of(inputs, targets, lengths, mask, relevant)
+
+
+Forward = Callable[[Tensor, Tensor | None], Tensor]
+"""A trained model: from inputs and lengths to outputs, `[batch, time, output_size]`, on the CPU."""
 
 
 class Task(ABC):
     """A source of batches and the way to score them.
 
     A subclass's constructor arguments are its `task.<option>` keys. It sets `input_size` (features, or the
-    number of symbols when inputs are integers) and `output_size` (the width of the model's read-out).
+    number of symbols when inputs are integers) and `output_size` (the width of the model's read-out), and
+    defines `batch`, `loss` and `baseline`. All else is optional.
     """
 
     input_size: int
     output_size: int
+    batch_size = 32
+    evaluation_size = 512
+    headline = "loss"
+    """The name of the result to show first: `loss` or one of `metrics`."""
+    value_channel: int | None = None
+    """The input feature whose signed effect on the output is logged, at the first relevant step."""
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(cls)
+        task._arguments = args, kwargs  # so that any task with a `length` option can be rebuilt at another
+        return task
 
     def __init__(self, batch_size: int = 32) -> None:
-        if batch_size < 1:
-            raise LonglagError(f"task.batch_size must be at least 1, got {batch_size}.")
-        self.batch_size = batch_size
+        self.batch_size = self.in_range("batch_size", batch_size, 1)
 
     @abstractmethod
     def batch(self, split: Split, seed: int, step: int) -> Batch:
@@ -52,7 +95,15 @@ class Task(ABC):
 
     def evaluation_batches(self, split: Split) -> int:
         """How many batches make up the `val` or `test` split."""
-        return -(-512 // self.batch_size)
+        return -(-self.evaluation_size // self.batch_size)
+
+    def epoch_batches(self) -> int | None:
+        """How many batches pass once over the training data; None if it never repeats."""
+        return None
+
+    def probe_batch(self, seed: int) -> Batch:
+        """The fixed batch on which gradient flow is measured. It starts from the initial state."""
+        return self.batch("val", seed, 0)
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -74,6 +125,10 @@ class Task(ABC):
     def baseline(self) -> float:
         """The mean test loss of a model without memory."""
 
+    def baseline_metrics(self) -> dict[str, float]:
+        """That model's test metrics by name, where they are known."""
+        return {}
+
     def solved(self, metrics: Mapping[str, float]) -> bool | None:
         """Whether validation results (`loss` and each metric by name) solve the task; None if none can."""
         return None
@@ -82,7 +137,51 @@ class Task(ABC):
         """A start for the read-out's bias, `[output_size]`, such as the log odds of each class."""
         return None
 
+    def fit(self) -> dict[str, Any]:
+        """What is learnt from the training split alone, such as a vocabulary, as plain JSON."""
+        return {}
+
+    @cached_property
+    def fitted(self) -> dict[str, Any]:
+        """The result of `fit`. A run stores it and assigns it back, so that predicting needs no data.
+
+        Hence a constructor reads no files, and sizes that depend on the data are derived from this.
+        """
+        return self.fit()
+
+    def fingerprint(self) -> str | None:
+        """A hash of the task's data files. A run is not continued if it has changed."""
+        return None
+
+    def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
+        """A table of the model's answers, as columns by name, for new data of this task's kind."""
+        raise LonglagError(f"{type(self).__name__} reads no files, so it has nothing to predict from {path}.")
+
+    def at_length(self, length: int) -> Self:
+        """The same task with every sequence at another `length`, for a model that was trained on this one."""
+        args, kwargs = self._arguments
+        names = list(inspect.signature(self.__init__).parameters)  # type: ignore[misc]
+        options = {**dict(zip(names, args, strict=False)), **kwargs}
+        if "length" not in (*names, *options) and not hasattr(self, "length"):
+            raise LonglagError(f"{type(self).__name__} has no option `length`: its data sets the lengths.")
+        options.pop("min_length", None)
+        other = type(self)(**{**options, "length": length})
+        other.fitted = self.fitted
+        if (other.input_size, other.output_size) != (self.input_size, self.output_size):
+            raise LonglagError(
+                f"At length {length}, {type(self).__name__} has other inputs or outputs than the model. "
+                "Set the option that gives their number."
+            )
+        return other
+
     @staticmethod
     def rng(split: Split, seed: int, step: int) -> np.random.Generator:
         """A private random stream for one batch, unrelated to that of any other split, seed or step."""
-        return np.random.default_rng([get_args(Split).index(split), seed, step])
+        return np.random.default_rng([SPLITS.index(split), seed % 2**64, step])
+
+    @staticmethod
+    def in_range(option: str, value: int, low: int, high: int = MAX_LENGTH) -> int:
+        """`value`, or an error that names the option if it is not between `low` and `high`."""
+        if not low <= value <= high:
+            raise LonglagError(f"task.{option} must lie between {low:,} and {high:,}, got {value:,}.")
+        return value

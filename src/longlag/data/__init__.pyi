@@ -1,0 +1,1 @@
+from .generated import Generated as Generated

@@ -1,0 +1,61 @@
+"""The base of tasks that draw their sequences from a random generator."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+
+from longlag.errors import LonglagError
+from longlag.task import Batch, Split, Task
+
+
+class Generated(Task):
+    """Fresh sequences in every batch.
+
+    With `min_length`, each batch draws its length between that and `length`. Validation and test are
+    `evaluation_size` fixed sequences each, rounded up to whole batches. The task is solved when the share
+    of wrong ones is at most `max_error_rate`.
+    """
+
+    default_error_rate = 0.01
+    """What `max_error_rate` is when it is not given."""
+
+    def __init__(
+        self,
+        length: int = 100,
+        min_length: int | None = None,
+        batch_size: int = 32,
+        evaluation_size: int = 512,
+        max_error_rate: float | None = None,
+    ) -> None:
+        super().__init__(batch_size)
+        self.length = self.in_range("length", length, self.shortest())
+        self.min_length = length if min_length is None else min_length
+        self.in_range("min_length", self.min_length, self.shortest(), length)
+        self.evaluation_size = self.in_range("evaluation_size", evaluation_size, 1)
+        if max_error_rate is not None and not 0 <= max_error_rate < 1:
+            raise LonglagError(f"task.max_error_rate must be at least 0 and below 1, got {max_error_rate}.")
+        self.max_error_rate = max_error_rate
+
+    def shortest(self) -> int:
+        """The least `length` that the task's definition allows."""
+        return 1
+
+    @abstractmethod
+    def generate(self, rng: np.random.Generator, length: int) -> Batch:
+        """`batch_size` sequences, drawn from `rng` alone."""
+
+    def batch(self, split: Split, seed: int, step: int) -> Batch:
+        rng = self.rng(split, seed, step)
+        fixed = self.min_length == self.length
+        return self.generate(
+            rng, self.length if fixed else int(rng.integers(self.min_length, self.length + 1))
+        )
+
+    def probe_batch(self, seed: int) -> Batch:
+        return self.generate(self.rng("val", seed, 0), self.length)
+
+    def solved(self, metrics: Mapping[str, float]) -> bool:
+        allowed = self.default_error_rate if self.max_error_rate is None else self.max_error_rate
+        # Accuracy is a float32 mean, so exactly the allowed number of errors can read a little over it.
+        return 1 - metrics.get("sequence_accuracy", metrics["accuracy"]) <= allowed + 1e-7
