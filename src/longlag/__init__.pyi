@@ -3,6 +3,8 @@ from .cell import Cell as Cell
 from .cell import State as State
 from .convert import from_torch as from_torch
 from .errors import LonglagError as LonglagError
+from .flow.gradient import gradient_flow as gradient_flow
+from .flow.profile import lag_profile as lag_profile
 from .layers import Recurrent as Recurrent
 from .layers import Stack as Stack
 from .objectives import Averaged as Averaged

@@ -1,0 +1,1 @@
+"""Gradient flow and the other diagnostics: tensors in, tensors out."""

@@ -1,0 +1,128 @@
+"""The lag profile: the gradient against the distance from each sample's last scored step."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longlag.cell import describe
+from longlag.errors import LonglagError
+from longlag.flow.gradient import Loss, flow_of, output_gradient
+from longlag.flow.isolation import Model, isolated
+from longlag.flow.trajectory import run_layers
+
+HORIZON_FRACTION = 1e-3
+
+
+class Band(NamedTuple):
+    """Order statistics over the batch, each `[lags]`, and the number of samples that they come from."""
+
+    log10_norm: np.ndarray
+    q10: np.ndarray
+    q90: np.ndarray
+    samples: np.ndarray
+
+
+@dataclass(frozen=True)
+class LagProfile:
+    """`bands` by source, layer and state, and by source the median over the `whole` state, `[lags]`."""
+
+    bands: dict[tuple[str, str, str], Band]
+    whole: dict[str, np.ndarray]
+
+    @property
+    def decay_per_step(self) -> float:
+        """The least-squares slope of log10 norm against lag, negative when the gradient vanishes."""
+        curve = self.whole["unit"]
+        lags = np.flatnonzero(np.isfinite(curve))
+        if len(lags) < 2:
+            return math.nan
+        centred = lags - lags.mean()
+        return float(centred @ curve[lags] / (centred @ centred))
+
+    @property
+    def horizon(self) -> int:
+        """The longest lag at which the norm is still above `HORIZON_FRACTION` of that at lag 0."""
+        curve = self.whole["unit"]
+        return int(np.flatnonzero(curve > curve[0] + math.log10(HORIZON_FRACTION)).max(initial=0))
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """A table with one row per source, layer, state and lag."""
+        lags = len(self.whole["unit"])
+        keys = zip(("source", "layer", "state"), zip(*self.bands, strict=True), strict=True)
+        values = zip(
+            ("log10_norm", "q10", "q90", "count"), zip(*self.bands.values(), strict=True), strict=True
+        )
+        return {
+            **{name: np.repeat(column, lags) for name, column in keys},
+            "lag": np.tile(np.arange(lags), len(self.bands)),
+            **{name: np.concatenate(column) for name, column in values},
+        }
+
+
+def lag_profile(model: Model, x: Tensor, mask: Tensor | None = None, loss: Loss | None = None) -> LagProfile:
+    """The gradient that is sent back from each sample's last step in `mask`, `[batch, time]`.
+
+    Source "unit" sends back a fixed unit vector from the top layer's output. Source "loss" is there if `loss`
+    is given: it maps the output at that step, `[batch, output]`, to `[batch]`.
+    """
+    with isolated(x):
+        x, last = scored_prefix(x, mask)
+        runs = run_layers(model, x, last + 1)
+        sources = {"unit": unit_loss} if loss is None else {"loss": loss, "unit": unit_loss}
+        bands, whole = {}, {}
+        for source, function in sources.items():
+            flow = flow_of(runs, output_gradient(runs[-1], at_step(function, last)))
+            for (layer, state), norms in flow.log10_norm.items():
+                bands[source, layer, state] = band(by_lag(norms, last))
+            whole[source] = band(by_lag(flow.whole_state(), last)).log10_norm
+    return LagProfile(bands, whole)
+
+
+def last_scored(mask: Tensor) -> Tensor:
+    """The index of the last true entry in each row of `mask`, `[batch, time]`."""
+    if not mask.any(1).all():
+        raise LonglagError("Every sample needs at least one scored step, but a row of the mask has none.")
+    return (mask.bool() * torch.arange(mask.shape[1], device=mask.device)).amax(1)
+
+
+def scored_prefix(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`x` up to the last scored step of any sample, and that step of each. No mask scores the last step."""
+    if x.dim() != 3 or 0 in x.shape:
+        raise LonglagError(f"Expected x of shape [batch, time, input], got {describe(x)}.")
+    if mask is None:
+        return x, torch.full((len(x),), x.shape[1] - 1, device=x.device)
+    if mask.shape != x.shape[:2]:
+        raise LonglagError(f"Expected a mask of shape {list(x.shape[:2])}, got {describe(mask)}.")
+    last = last_scored(mask).to(x.device)
+    return x[:, : int(last.max()) + 1], last
+
+
+def at_step(loss: Loss, last: Tensor) -> Loss:
+    """A loss on the output at step `last[b]` of each sample, as a loss on all outputs."""
+    return lambda y: loss(y[torch.arange(len(y), device=y.device), last])
+
+
+def unit_loss(y: Tensor) -> Tensor:
+    """The output, `[batch, output]`, along a fixed direction: a random one, since layer norm ignores ones."""
+    generator = torch.Generator().manual_seed(0)
+    direction = torch.randn(y.shape[-1], dtype=torch.float64, generator=generator, device="cpu")
+    return y @ (direction / direction.norm()).to(y)
+
+
+def by_lag(values: Tensor, last: Tensor) -> Tensor:
+    """`values`, `[batch, time]`, indexed by the lag before step `last[b]`; `nan` before the first step."""
+    steps = last[:, None] - torch.arange(values.shape[1], device=last.device)
+    return values.gather(1, steps.clamp(min=0)).masked_fill(steps < 0, math.nan)
+
+
+def band(values: Tensor) -> Band:
+    """Quantiles of `[batch, lags]` that leave out `nan`. They are entries, as interpolating `-inf` fails."""
+    ordered = np.sort(values.cpu().numpy(), axis=0)
+    count = (~np.isnan(ordered)).sum(0)
+    lags = np.arange(ordered.shape[1])
+    median, low, high = (ordered[np.maximum(-(-tenths * count // 10) - 1, 0), lags] for tenths in (5, 1, 9))
+    return Band(median, low, high, count)

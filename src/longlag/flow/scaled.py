@@ -1,0 +1,64 @@
+"""Vectors with an exponent of their own, so that no length of sequence takes them out of range."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Scaled(NamedTuple):
+    """The vectors `values * 10 ** exponent`: values are `[batch, time, ...]`, exponents `[batch, time]`.
+
+    The largest entry of a vector has magnitude 1. A zero vector has the exponent `-inf`.
+    """
+
+    values: Tensor
+    exponent: Tensor
+
+    @staticmethod
+    def of(values: Tensor, exponent: Tensor | float = 0.0) -> "Scaled":
+        """`values * 10 ** exponent`, normalised."""
+        peak = _vectors(values).abs().amax(2)
+        divisor = rows(peak.masked_fill(peak == 0, 1), values)
+        return Scaled(values / divisor, peak.log10() + exponent)
+
+    def span(self, start: int, stop: int) -> "Scaled":
+        return Scaled(self.values[:, start:stop], self.exponent[:, start:stop])
+
+    def plain(self, exponent: Tensor | float = 0.0) -> Tensor:
+        """The vectors as ordinary numbers, in units of `10 ** exponent`."""
+        return self.values * rows(10 ** (self.exponent - exponent), self.values)
+
+    def log10_norm(self) -> Tensor:
+        return torch.linalg.vector_norm(_vectors(self.values), dim=2).log10() + self.exponent
+
+
+def rows(per_row: Tensor, like: Tensor) -> Tensor:
+    """`per_row` with trailing axes added, so that it broadcasts over `like`."""
+    return per_row.reshape(*per_row.shape, *[1] * (like.dim() - per_row.dim()))
+
+
+def common_exponent(exponents: Tensor, dim: int) -> Tensor:
+    """The largest exponent along `dim`, or 0 where all the vectors are zero."""
+    largest = exponents.amax(dim)
+    return largest.masked_fill(largest == -math.inf, 0)
+
+
+def total(terms: Sequence[Scaled]) -> Scaled:
+    """The sum, with exponents aligned first."""
+    if len(terms) == 1:
+        return terms[0]
+    exponent = common_exponent(torch.stack([term.exponent for term in terms]), 0)
+    return Scaled.of(torch.stack([term.plain(exponent) for term in terms]).sum(0), exponent)
+
+
+def joint_log10_norm(log10_norms: Sequence[Tensor]) -> Tensor:
+    """log10 of the norm of several vectors laid end to end, from log10 of the norm of each."""
+    unit = 2 * math.log(10)
+    return (torch.stack(list(log10_norms)) * unit).logsumexp(0) / unit
+
+
+def _vectors(values: Tensor) -> Tensor:
+    return values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
