@@ -1,0 +1,22 @@
+"""The `longlag` command. Each subcommand is imported only when it is used."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from longlag.errors import LonglagError
+
+COMMANDS = ("check", "list", "predict", "probe", "report")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand, or else the Hydra app that trains, and return the exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    try:
+        return importlib.import_module(f"longlag.cli.{command}").main(arguments)
+    except LonglagError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
