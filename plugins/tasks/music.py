@@ -1,0 +1,64 @@
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from longlag import Batch, Forward, LonglagError, data, register_task
+from longlag.data import Example, Sequences, Splits
+
+
+@register_task("music")
+class Music(Sequences):
+    """Predict the next step of a piano roll (Boulanger-Lewandowski, Bengio and Vincent 2012).
+
+    The loss is the negative log likelihood of a step in nats, summed over the 88 keys. The first step of a
+    piece is not predicted. The baseline plays each key with its frequency in the training split.
+    """
+
+    input_size = output_size = 88
+    public_sets = ("jsb", "nottingham", "musedata", "piano_midi")
+
+    def read(self, path: Path) -> Splits:
+        return data.read_rolls(path)
+
+    def fit(self) -> dict[str, Any]:
+        played, steps = self._count(self.examples["train"])
+        return {"frequencies": ((played + 0.5) / (steps + 1)).tolist()}
+
+    def encode(self, example: Example) -> np.ndarray:
+        if len(example.value) < 2:
+            raise LonglagError(f"{example.place} has under two steps, so there is nothing to predict.")
+        return example.value
+
+    def collate(self, steps: Sequence[np.ndarray], examples: Sequence[Example]) -> Batch:
+        inputs, lengths = self.pad([roll[:-1] for roll in steps])
+        targets, _ = self.pad([roll[1:] for roll in steps])
+        mask = np.arange(inputs.shape[1]) < np.array([[len(roll) - 1] for roll in steps])
+        return Batch.of(inputs, targets, lengths, mask)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(-1)
+
+    def output_bias(self) -> Tensor:
+        return torch.tensor(self.fitted["frequencies"]).logit()
+
+    def baseline(self) -> float:
+        played, steps = self._count(self.examples["test"])
+        p = np.array(self.fitted["frequencies"])
+        return float(-(played @ np.log(p) + (steps - played) @ np.log1p(-p)) / steps)
+
+    def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
+        """Each piece's loss per step, and the MIDI notes that are more likely than not to come next."""
+        pieces = [piece for split in self.read(path).values() for piece in split]
+        losses, notes = [0.0] * len(pieces), [""] * len(pieces)
+        for i, roll, outputs in self.apply(model, pieces):
+            losses[i] = self.loss(outputs[:-1], torch.from_numpy(roll[1:]).to(outputs)).mean().item()
+            notes[i] = " ".join(str(21 + key) for key in np.flatnonzero(outputs[-1] > 0))
+        return {"source": [piece.place for piece in pieces], "loss": losses, "next_notes": notes}
+
+    def _count(self, pieces: Sequence[Example]) -> tuple[np.ndarray, int]:
+        predicted = [self.encode(piece)[1:] for piece in pieces]
+        return np.sum([roll.sum(0) for roll in predicted], 0), sum(map(len, predicted))

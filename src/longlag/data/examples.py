@@ -1,0 +1,89 @@
+"""Examples as readers give them, and their division into training, validation and test."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from longlag.errors import LonglagError
+from longlag.task import SPLITS, Split
+
+SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(["train", "training", "traindata"], "train"),
+    **dict.fromkeys(["val", "dev", "valid", "validation", "validdata"], "val"),
+    **dict.fromkeys(["test", "testing", "testdata", "t10k"], "test"),
+}
+
+
+class Example(NamedTuple):
+    """One sequence as it was read."""
+
+    value: Any
+    """A text, or an array whose first axis is time."""
+    label: str
+    """Empty if there is none."""
+    place: str
+    """The file and row, for messages."""
+
+    def digest(self) -> bytes:
+        """A hash of the value, whatever the spacing of a text or the memory layout of an array."""
+        if isinstance(self.value, str):
+            return hashlib.sha256(" ".join(self.value.split()).encode()).digest()
+        return hashlib.sha256(np.ascontiguousarray(self.value).data).digest()
+
+
+Splits = dict[Split, list[Example]]
+
+
+def label_key(label: str) -> str:
+    """What labels of one class have in common: `Pos` is `pos`, and `1.0` is `1`."""
+    label = " ".join(label.casefold().split())
+    if re.fullmatch(r"[+-]?\d+[.,]\d+(e[+-]?\d+)?", label):
+        return f"{float(label.replace(',', '.')):.15g}"
+    return label
+
+
+def split_of(name: str) -> Split | None:
+    """The split that the last such word in a name speaks of, as in `GunPoint_TRAIN` or `dev`."""
+    words = [word for word in re.findall(r"t10k|[a-z]+", name.lower()) if word in SPLIT_NAMES]
+    return SPLIT_NAMES[words[-1]] if words else None
+
+
+def divide(given: Mapping[Split, list[Example]], shares: Mapping[Split, float], source: object) -> Splits:
+    """All three splits: those not `given` are taken out of the training one, a share of each class.
+
+    Examples are ordered by their content, so that neither the order of rows nor a seed moves any, and
+    copies of one example stay in one split.
+    """
+    ordered = {
+        split: sorted(((e.digest(), label_key(e.label), e) for e in examples), key=lambda row: row[:2])
+        for split, examples in given.items()
+    }
+    splits: Splits = {split: [row[2] for row in ordered.get(split, [])] for split in SPLITS}
+    missing = [split for split in SPLITS[1:] if not splits[split]]
+    if missing:
+        classes: dict[str, dict[bytes, None]] = defaultdict(dict)
+        for digest, key, _ in ordered.get("train", []):
+            classes[key][digest] = None
+        home: dict[bytes, Split] = {}
+        for _, digests in sorted(classes.items()):
+            left = list(digests)
+            for split in missing:
+                for _ in range(min(max(1, round(shares[split] * len(digests))), len(left) - 1)):
+                    home.setdefault(left.pop(), split)
+            for digest in left:
+                home.setdefault(digest, "train")
+        splits["train"] = []
+        for digest, _, example in ordered.get("train", []):
+            splits[home[digest]].append(example)
+    for split in SPLITS:
+        if not splits[split]:
+            count = sum(map(len, splits.values()))
+            raise LonglagError(
+                f"{source} leaves the {split} split empty ({count} examples in all). It needs training "
+                "data with at least three different examples of one kind."
+            )
+    return splits
