@@ -55,7 +55,7 @@ def output_gradient(top: Trajectory, loss: Loss) -> Scaled:
     gradient = torch.autograd.grad(value.sum(), y, allow_unused=True)[0] if value.requires_grad else None
     if gradient is None:
         raise LonglagError("The loss has no gradient by the outputs. Compute it from them without detaching.")
-    return Scaled.of(gradient.where(top.live[..., None], 0))
+    return Scaled.of(gradient if top.live.all() else gradient.where(top.live[..., None], 0))
 
 
 def sweep_layers(runs: list[Trajectory], incoming: Scaled) -> Iterator[tuple[int, Span, Scaled]]:

@@ -20,7 +20,8 @@ class Scaled(NamedTuple):
     @staticmethod
     def of(values: Tensor, exponent: Tensor | float = 0.0) -> "Scaled":
         """`values * 10 ** exponent`, normalised."""
-        peak = _vectors(values).abs().amax(2)
+        flat = _vectors(values)
+        peak = torch.maximum(flat.amax(2), -flat.amin(2))
         divisor = rows(peak.masked_fill(peak == 0, 1), values)
         return Scaled(values / divisor, peak.log10() + exponent)
 
@@ -61,4 +62,5 @@ def joint_log10_norm(log10_norms: Sequence[Tensor]) -> Tensor:
 
 
 def _vectors(values: Tensor) -> Tensor:
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     return values.reshape(*values.shape[:2], math.prod(values.shape[2:]))

@@ -1,7 +1,6 @@
 """The forward pass of a probe: a float64 copy of each layer, run in blocks of steps."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,125 +8,90 @@ from torch import Tensor
 
 from longlag.cell import State, describe
 from longlag.errors import LonglagError
-from longlag.flow.isolation import Model, Promoting, frozen_copy, layers_of, widened
-from longlag.flow.scaled import rows
+from longlag.flow.isolation import Model, frozen_copy, layers_of, widened
+from longlag.flow.step import autograd_step, continuous, precision_for, replayed_step
 from longlag.layers import Lengths, Recurrent
 
 BLOCK = 128
-"""Steps in one autograd graph: enough to hide the cost of a call, few enough to stay in range as a rule."""
+"""Steps between two rescalings: enough to hide their cost, and few enough to stay in range as a rule."""
 
-GRAPH_BYTES = 2**29
-"""Roughly what a layer's graphs may hold. The blocks beyond it are run again when the sweep gets to them."""
+SAVED_BYTES = 2**30
+"""Roughly what a layer may keep for the way back. Blocks beyond it are run again when the sweep needs them."""
 
 States = State | Sequence[State | None] | None
 
 
 class Block(NamedTuple):
-    """The graph of some steps. `states[k]` goes into step k of them, and `states[k + 1]` comes out."""
+    """For each of some steps: its output, its new state, and what its derivative needs."""
 
-    inputs: list[Tensor]
-    states: list[State]
-    outputs: list[Tensor]
+    outputs: Sequence[Tensor]
+    states: Sequence[State]
+    saved: Sequence[Any]
 
 
 class Trajectory:
     """One layer's run over `x`, `[batch, time, input]`, with its outputs in `y`.
 
-    Samples are independent and the weights are frozen, so a finished sample simply runs on over zeros. Its
-    gradient is cut once, where it ends, which is far cheaper than masking every step.
+    Samples are independent and the weights are frozen, so a finished sample simply runs on over zeros. The
+    sweep cuts its gradient once, where it ends, which is far cheaper than masking every step.
     """
 
     def __init__(
-        self,
-        layer: Recurrent,
-        x: Tensor,
-        state: State | None,
-        lengths: Lengths,
-        *,
-        input_gradient: bool,
-        graphs: bool = True,
+        self, layer: Recurrent, x: Tensor, state: State | None, lengths: Lengths, input_gradient: bool
     ) -> None:
         self.cell = frozen_copy(layer.cell)
-        first, checked = Recurrent(self.cell).checked(x, state, lengths)
+        state, checked = Recurrent(self.cell).checked(x, state, lengths)
         batch, time, _ = x.shape
         if batch == 0 or time == 0:
             raise LonglagError(f"A probe needs at least one sample and one step, got {describe(x)}.")
         self.lengths = torch.full((batch,), time, device=x.device) if checked is None else checked
         self.live = torch.arange(time, device=x.device) < self.lengths[:, None]
-        self.x = widened(x).detach().where(self.live[..., None], 0)
+        self.x = (
+            widened(x).detach() if checked is None else widened(x).detach().where(self.live[..., None], 0)
+        )
         self.input_gradient = input_gradient
-        self._ends = set(self.lengths.tolist())
-        first = tuple(widened(part).detach().to(x.device) for part in first)
-        self.differentiable = [k for k, part in enumerate(first) if _continuous(part)]
-        self.precision = self._precision(first)
+        self.first = state = tuple(widened(part).detach().to(x.device) for part in state)
+        self.differentiable = [k for k, part in enumerate(state) if continuous((part,))]
+        self.precision = precision_for(self.cell, self.x[:, 0], state)
+        reference = autograd_step(self.cell, self.precision, input_gradient)
+        self.step = replayed_step(reference, self.cell, self.x[:, 0], state)
+        self.starts = range(0, time, BLOCK)
         self.y = self.x.new_empty(batch, time, self.cell.output_size)
-        self._firsts: dict[int, tuple[State, Tensor]] = {}
-        self._blocks: dict[int, Block] = {}
-        # A step saves some ten tensors of the state's size, and its nodes take about as much as 1,000 numbers.
-        step_bytes = 8 * 10 * (sum(part.numel() for part in first) + 200)
+        self._checkpoints: dict[int, tuple[State, Tensor]] = {}
+        self._saved: dict[int, Sequence[Any]] = {}
+        # A step saves some five tensors of the state's size, each with a header worth about 100 numbers.
+        step_bytes = 8 * 5 * sum(part.numel() + 100 for part in state)
         for start in self.starts:
-            self._firsts[start] = first, _rng_state(x.device)
-            keep = graphs and (time - start) * step_bytes <= GRAPH_BYTES
-            with torch.set_grad_enabled(keep):
-                block = self._run(start)
-            if keep:
-                self._blocks[start] = block
-            with torch.no_grad():
-                self.y[:, start : start + BLOCK] = torch.stack(block.outputs, 1)
-            first = tuple(part.detach() for part in block.states[-1])
-        self.y.masked_fill_(~self.live[..., None], 0)
+            self._checkpoints[start] = state, _rng_state(x.device)
+            block = self._run(start)
+            if (time - start) * step_bytes <= SAVED_BYTES:
+                self._saved[start] = block.saved
+            self.y[:, start : start + BLOCK] = torch.stack(list(block.outputs), 1)
+            state = block.states[-1]
+        if checked is not None:
+            self.y.masked_fill_(~self.live[..., None], 0)
 
-    @property
-    def starts(self) -> range:
-        """The first step of each block."""
-        return range(0, self.x.shape[1], BLOCK)
+    def saved(self, start: int) -> Sequence[Any]:
+        """What the derivative of each step needs, in the block that begins at `start`."""
+        return self._saved.get(start) or self._run(start).saved
 
-    def block(self, start: int) -> Block:
-        """The block that begins at step `start`."""
-        if start in self._blocks:
-            return self._blocks[start]
-        # A cell that draws noise must draw the same again.
-        _set_rng_state(self._firsts[start][1], self.x.device)
-        return self._run(start)
-
-    @torch.no_grad()
-    def states(self) -> State:
-        """Each part of the state before every step and after the last, `[batch, time + 1, ...]`."""
-        pieces = [tuple(part[:, None] for part in self._firsts[0][0])]
+    def steps(self) -> Iterator[tuple[int, Tensor, State]]:
+        """Block by block: its start, and each step's input and old state, as `[batch, steps, ...]`."""
         for start in self.starts:
-            after = self.block(start).states[1:]
-            pieces.append(tuple(torch.stack(part, 1) for part in zip(*after, strict=True)))
-        return tuple(torch.cat(part, 1) for part in zip(*pieces, strict=True))
-
-    def _precision(self, state: State) -> AbstractContextManager[Any]:
-        """Check one step's shapes, and find whether the cell makes float32 constants that need promoting."""
-        with torch.no_grad():
-            try:
-                self.cell(self.x[:, 0].clone(), tuple(part.clone() for part in state))
-            except RuntimeError:
-                with Promoting():
-                    self.cell(self.x[:, 0], state)
-                return Promoting()
-        return nullcontext()
+            before = [self._checkpoints[start][0], *self._run(start).states[:-1]]
+            old = tuple(torch.stack(part, 1).detach() for part in zip(*before, strict=True))
+            yield start, self.x[:, start : start + BLOCK], old
 
     def _run(self, start: int) -> Block:
-        step, output = self.cell.step, self.cell.output
-        tracked = torch.is_grad_enabled()
-        inputs = list(self.x[:, start : start + BLOCK].transpose(0, 1).contiguous().unbind())
-        if tracked and self.input_gradient:
-            inputs = [x.detach().requires_grad_() for x in inputs]
-        state = self._firsts[start][0]
-        if tracked:
-            state = _boundary(state)
-        states, outputs = [state], []
-        with self.precision:
-            for t, x in enumerate(inputs, start):
-                if t in self._ends:
-                    state = tuple(part.where(rows(self.live[:, t], part), part.detach()) for part in state)
-                state = _boundary(step(x, state)) if tracked else step(x, state)
-                states.append(state)
-                outputs.append(output(x, state))
-        return Block(inputs, states, outputs)
+        state, rng_state = self._checkpoints[start]
+        # A cell that draws noise must draw the same again.
+        _set_rng_state(rng_state, self.x.device)
+        forward, results = self.step.forward, []
+        with self.step.context():
+            for x in self.x[:, start : start + BLOCK].transpose(0, 1).contiguous().unbind():
+                results.append(forward(x, state))
+                state = results[-1][1]
+        return Block(*zip(*results, strict=True))
 
 
 def run_layers(
@@ -137,7 +101,6 @@ def run_layers(
     state: States = None,
     *,
     input_gradient: bool = False,
-    graphs: bool = True,
 ) -> list[Trajectory]:
     """The trajectory of each layer, from the bottom up. Call it, and use them, inside `isolated`."""
     layers = layers_of(model)
@@ -148,23 +111,9 @@ def run_layers(
         raise LonglagError(f"Expected a list of {len(layers)} states, one per layer, got {describe(state)}.")
     runs: list[Trajectory] = []
     for layer, first in zip(layers, firsts, strict=True):
-        runs.append(Trajectory(layer, x, first, lengths, input_gradient=input_gradient, graphs=graphs))
+        runs.append(Trajectory(layer, x, first, lengths, input_gradient))
         x, input_gradient = runs[-1].y, True
     return runs
-
-
-def _boundary(state: State) -> State:
-    """A node of its own for each part, so that its gradient leaves out routes inside the step that made it."""
-    return tuple(
-        [
-            part[...] if part.requires_grad else part.detach().requires_grad_(_continuous(part))
-            for part in state
-        ]
-    )
-
-
-def _continuous(part: Tensor) -> bool:
-    return part.is_floating_point() or part.is_complex()
 
 
 def _rng_state(device: torch.device) -> Tensor:
