@@ -14,6 +14,7 @@ from .registry import make_cell as make_cell
 from .registry import make_task as make_task
 from .registry import register_cell as register_cell
 from .registry import register_task as register_task
+from .report import load_runs as load_runs
 from .task import Batch as Batch
 from .task import Forward as Forward
 from .task import Split as Split

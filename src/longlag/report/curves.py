@@ -1,0 +1,170 @@
+"""The line charts: learning curves, lag profiles, and success against length."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+
+from longlag.report.groups import CELL, LENGTH, Group, median, split
+from longlag.report.panels import (
+    DASHES,
+    MOST_PANELS,
+    Line,
+    Panel,
+    colours_in,
+    set_title,
+    sheet,
+    variant_legend,
+)
+from longlag.report.profiles import quantile
+from longlag.report.runs import Run
+from longlag.report.style import GREY, log_y
+from longlag.report.summary import typical
+from longlag.report.wording import number
+
+_MOST_POINTS = 500
+_MARKERS = "osD^vP<>"
+
+
+def learning_curves(panels: Sequence[Panel]) -> Figure:
+    """Validation loss by step, and while there is room the norm of the weights' gradient beside it."""
+    shown = {"val/loss": "validation loss", "train/grad_norm": "weight gradient norm"}
+    keys = list(shown)[: 2 if len(panels) <= 3 else 1]
+    columns = 2 if len(panels) <= 4 else 3 if len(panels) <= 9 else 4
+    mark = Line2D([], [], color=GREY, ls="--", lw=0.8, label="no memory")
+    figure, grid = sheet(len(panels) * len(keys), columns, colours_in(panels), [mark])
+    for index, axes in enumerate(grid):
+        panel, key = panels[index // len(keys)], keys[index % len(keys)]
+        for line in panel.lines:
+            _learning_band(axes, line, key)
+        if key == "val/loss":
+            draw_baseline(axes, [line.group for line in panel.lines])
+            variant_legend(axes, panel.lines, "lower left")
+        scale_losses(axes, [line.group for line in panel.lines], key)
+        axes.set_xlim(left=0)
+        axes.set(xlabel="training step", ylabel=shown[key] if len(keys) > 1 or index % columns == 0 else "")
+        set_title(axes, *panel.title.split(", ", 1))
+    return figure
+
+
+def lag_profiles(panels: Sequence[Panel]) -> Figure:
+    """The gradient against lag, before and after training, side by side on one scale."""
+    figure, grid = sheet(2 * len(panels), 2 if len(panels) <= 3 else 4, colours_in(panels))
+    for panel, pair in zip(panels, zip(grid[::2], grid[1::2], strict=True), strict=True):
+        for axes, trained in zip(pair, (False, True), strict=True):
+            for line in panel.lines:
+                _profile_band(axes, line, trained)
+            set_title(axes, panel.title, "after training" if trained else "before training")
+            axes.set_xlabel("lag (steps back)")
+            axes.margins(x=0.01)
+        limits = [limit for axes in pair for limit in axes.dataLim.intervaly if math.isfinite(limit)]
+        low, high = min(-1, *limits, 0), max(0, *limits, 0)
+        for axes in pair:
+            axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+        pair[0].set_ylabel("log10 relative gradient")
+        variant_legend(pair[0], panel.lines, "lower left")
+    return figure
+
+
+def success_by_length(series: Mapping[str, list[Group]], colours: Mapping[str, str]) -> Figure:
+    """The share of runs that solve the task at each length, with the cells overlaid."""
+    by_setting = split(series.items(), lambda item: item[0].removeprefix(item[1][0].cell))[:MOST_PANELS]
+    cells = {family[0].cell: colours[family[0].cell] for same in by_setting for _, family in same}
+    figure, grid = sheet(len(by_setting), min(len(by_setting), 3), cells)
+    for axes, same in zip(grid, by_setting, strict=True):
+        for index, (_, family) in enumerate(same):
+            lengths = [group.config[LENGTH] for group in family]
+            shares = [100 * group.solved / len(group.runs) for group in family]
+            # Cells often tie at 0 and at 100: open markers of falling size keep them all in sight.
+            size = 4 + 6 * (len(same) - 1 - index) / max(len(same) - 1, 1)
+            marker, dashes = _MARKERS[index % len(_MARKERS)], DASHES[index % len(DASHES)]
+            axes.plot(
+                lengths, shares, c=colours[family[0].cell], ls=dashes, marker=marker, ms=size, mfc="none"
+            )
+        ticks = sorted({group.config[LENGTH] for _, family in same for group in family})
+        axes.set_xscale("log" if ticks[0] > 0 and ticks[-1] >= 8 * ticks[0] else "linear")
+        axes.xaxis.set_major_locator(FixedLocator(ticks, nbins=8 if len(grid) < 3 else 5))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.set(xlabel="length", ylabel="runs solved (%)", ylim=(-7, 107), yticks=[0, 50, 100])
+        first = same[0][1][0]
+        setting = same[0][0].removeprefix(first.words[CELL]).strip().removeprefix(first.task).strip()
+        set_title(axes, first.task, setting)
+    return figure
+
+
+def draw_baseline(axes: Axes, groups: Sequence[Group]) -> None:
+    if not math.isnan(baseline := median(typical(group, "baseline") for group in groups)):
+        axes.axhline(baseline, color=GREY, ls="--", lw=0.8, zorder=1.5)
+
+
+def scale_losses(axes: Axes, groups: Sequence[Group], key: str, ticks: int = 6) -> None:
+    """Fit the y axis to the groups' curves. The last gasp of a diverging loss may leave the frame."""
+    runs = [run for group in groups for run in group.runs]
+    if not (curves := [values for run in runs if len(values := run.curve(key)[1])]):
+        return
+    baselines = [run.number("baseline") for run in runs if key == "val/loss"]
+    values = np.concatenate([*curves, baselines])
+    values = values[np.abs(values) < 1e30]
+    if key == "val/loss" and (start := median(curve[0] for curve in curves)) > 0:
+        values = values[values <= 100 * start]
+    positive = values[values > 0]
+    if len(positive) and values.min() >= 0 and positive.max() > 20 * positive.min():
+        log_y(axes, ticks)
+        axes.set_ylim(positive.min() / 1.4, positive.max() * 1.4)
+    elif len(values):
+        margin = 0.08 * (np.ptp(values) or abs(values[0]) or 1)
+        axes.set_ylim(values.min() - margin, values.max() + margin)
+
+
+def thinned(length: int) -> np.ndarray:
+    """Indices of as many points as a chart can show, with both ends."""
+    return np.linspace(0, length - 1, min(length, _MOST_POINTS)).round().astype(int)
+
+
+def _learning_band(axes: Axes, line: Line, key: str) -> None:
+    curves: list[tuple[Run, np.ndarray, np.ndarray]] = [(run, *run.curve(key)) for run in line.group.runs]
+    if not (curves := [curve for curve in curves if len(curve[1])]):
+        return
+    grid = np.unique(np.concatenate([steps for _, steps, _ in curves]))
+    grid = grid[thinned(len(grid))]
+    # Runs that solve the task stop first. Were they to leave the median, it would jump back to the others.
+    held = [None if run.status == "finished" and key == "val/loss" else np.nan for run, _, _ in curves]
+    seeds = [np.interp(grid, x, y, np.nan, right) for (_, x, y), right in zip(curves, held, strict=True)]
+    _band(axes, line, grid, np.array(seeds))
+    if key == "val/loss":
+        for same in split(curves, lambda curve: curve[0].status == "diverged"):
+            ends = np.array([(steps[-1], values[-1]) for _, steps, values in same])
+            marker, size = ("x", 5) if same[0][0].status == "diverged" else ("o", 2.5)
+            axes.plot(*ends.T, ls="", marker=marker, ms=size, color=line.colour)
+
+
+def _profile_band(axes: Axes, line: Line, trained: bool) -> None:
+    probe = -1 if trained else 0
+    having = [profiles for profiles in line.group.profiles if (profiles.steps[probe] > 0) == trained]
+    if not having:
+        return
+    lags = max(having, key=lambda profiles: profiles.lags[-1]).lags
+    seeds = []
+    for profiles in having:
+        same_lags = np.array_equal(lags, profiles.lags)
+        values = profiles.log10[probe]
+        seeds.append(values if same_lags else np.interp(lags, profiles.lags, values, right=np.nan))
+    middle = _band(axes, line, lags, np.array(seeds))
+    finite = np.flatnonzero(np.isfinite(middle))
+    if len(finite) and np.isneginf(middle[finite[-1] :]).any():
+        axes.plot(lags[finite[-1]], middle[finite[-1]], marker="v", ms=5, color=line.colour)
+
+
+def _band(axes: Axes, line: Line, x: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Draw the median of `seeds`, `[seeds, x]`, inside their range, and return it."""
+    finite = np.where(np.isfinite(seeds), seeds, np.nan)
+    if len(seeds) > 1:
+        axes.fill_between(x, quantile(finite, 0), quantile(finite, 1), color=line.colour, alpha=0.18, lw=0)
+    middle = quantile(seeds, 0.5)
+    axes.plot(x, middle, color=line.colour, ls=line.dashes, marker="." if len(x) == 1 else "")
+    return middle

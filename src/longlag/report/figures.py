@@ -1,0 +1,59 @@
+"""The report's figures, with their captions."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from longlag.report import curves
+from longlag.report.findings import length_series
+from longlag.report.groups import Group
+from longlag.report.heat_maps import heat_maps
+from longlag.report.page import Picture
+from longlag.report.panels import choose_panels
+from longlag.report.style import save, styled
+
+_CAPTIONS = {
+    "success_by_length": "The share of runs that solved the task, out of all that were tried.",
+    "learning_curves": (
+        "Lines are medians, and bands the range over seeds. A dot marks the end of a run, and a cross its "
+        "divergence. A finished run's last loss is held until the group's longest run ends. The norm of the "
+        "weights' gradient is taken before clipping."
+    ),
+    "lag_profiles": (
+        "A unit vector is sent back from the last scored step. This is the norm of its gradient over the "
+        "whole state, relative to lag 0: a flat line carries a learning signal all the way back, and each "
+        "unit down is ten times less. Lines are medians, and bands the range over seeds. Beyond a triangle "
+        "the gradient is exactly zero."
+    ),
+    "heat_maps": (
+        "The same gradient at every probe of each group's middle seed, above that run's validation loss. "
+        "Yellow arrives whole, purple has vanished, red has grown, and grey was not measured."
+    ),
+}
+
+
+@styled()
+def draw_figures(groups: Sequence[Group], colours: Mapping[str, str], folder: Path) -> list[Picture]:
+    """Draw every figure that the runs have data for, and save each in `folder` as PNG and PDF."""
+    panels = choose_panels(groups, colours)
+    probed = [panel for panel in panels if any(line.group.profiles for line in panel.lines)]
+    series = length_series(groups)
+    figures = {
+        "success_by_length": curves.success_by_length(series, colours) if series else None,
+        "learning_curves": curves.learning_curves(panels) if panels else None,
+        "lag_profiles": curves.lag_profiles(probed) if probed else None,
+        "heat_maps": heat_maps(probed) if probed else None,
+    }
+    drawn = sum(len(panel.lines) for panel in panels)
+    partial = (
+        f" {drawn} of {len(groups)} groups are drawn: each cell's best by validation among those with data. "
+        "Choose others with --where."
+    )
+    pictures = []
+    for name, figure in figures.items():
+        if figure is None:  # an earlier report's figure must not pass for this one's
+            for suffix in (".png", ".pdf"):
+                (folder / name).with_suffix(suffix).unlink(missing_ok=True)
+            continue
+        caption = _CAPTIONS[name] + (partial if drawn < len(groups) and name != "success_by_length" else "")
+        pictures.append(Picture(name.replace("_", " ").capitalize(), caption, save(figure, folder / name)))
+    return pictures

@@ -1,0 +1,59 @@
+"""The summary as a table for readers, and as a CSV for programs."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from longlag.report.runs import OUTCOMES
+from longlag.report.wording import ABSENT, interval, number, power
+
+Row = dict[str, Any]
+BEST_MARK = "*"
+
+
+def display_table(rows: Sequence[Row], brief: bool = False) -> tuple[list[str], list[list[str]]]:
+    """Headings and cells. Columns that no group fills are left out, and with `brief` the lesser ones too."""
+    lags = {row["far_lag"] for row in rows} - {None}
+    gradient = f"gradient at lag {number(*lags)}" if len(lags) == 1 else "gradient at the longest lag"
+    cells = [_cells(row, gradient, brief) for row in rows]
+    headings = [heading for heading in cells[0] if any(row[heading] != ABSENT for row in cells)]
+    return headings, [[row[heading] for heading in headings] for row in cells]
+
+
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_as_text, rows[0]))
+        writer.writerows(map(_as_text, row.values()) for row in rows)
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky or str(value).startswith(("\t", "\r")) else value
+
+
+def _cells(row: Row, gradient: str, brief: bool) -> dict[str, str]:
+    cells = {
+        "group": f"{row['group']} {BEST_MARK}" if row["best_lr"] else row["group"],
+        "runs": str(row["tried"]) if row["solved"] is None else ABSENT,
+        "solved": ABSENT if row["solved"] is None else f"{row['solved']}/{row['tried']}",
+        "steps to solve": number(row["steps_to_solve"]),
+        "seconds to solve": number(row["seconds_to_solve"]),
+        "val loss": ABSENT if brief and row["best_lr"] is None else number(row["val/loss"]),
+    }
+    for name in row:
+        if f"{name}_n" in row and not (brief and name.count("/") > 1):
+            mean, high = row[name], row[f"{name}_high"]
+            margin = float("nan") if high is None else high - mean
+            cells[name.replace("/", " ").replace("_", " ")] = (
+                ABSENT if mean is None else interval(mean, margin)
+            )
+        if name == "test/loss" or (name == "baseline" and "test/loss" not in row):
+            cells["baseline"] = number(row["baseline"])
+    cells["params" if brief else "parameters"] = number(row["parameters"])
+    moments = [power(row[f"log10_gradient_{when}"]) for when in ("before", "after")]
+    cells[f"{gradient}, before → after"] = ABSENT if brief or row["far_lag"] is None else " → ".join(moments)
+    cells["not finished"] = ", ".join(f"{row[kind]} {kind}" for kind in OUTCOMES[1:] if row[kind]) or ABSENT
+    return cells

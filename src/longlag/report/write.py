@@ -1,0 +1,125 @@
+"""The whole report: a page, a CSV, figures for a paper, and a table in the terminal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from longlag.errors import LonglagError, unknown
+from longlag.report.figures import draw_figures
+from longlag.report.findings import findings
+from longlag.report.groups import CELL, TASK, Group, group_runs, spelled, split, varying
+from longlag.report.page import write_page
+from longlag.report.runs import Run, read_runs
+from longlag.report.style import cell_colours
+from longlag.report.summary import summarise
+from longlag.report.table import BEST_MARK, display_table, write_csv
+from longlag.report.terminal import print_report
+from longlag.report.wording import counted, listed, number, printable
+
+
+def write_report(dirs: Sequence[Path], out: Path | None = None, where: Sequence[str] = ()) -> Path:
+    """Compare the runs in or below `dirs`, print the table, and return the path of report.html.
+
+    The page, summary.csv and figures/ go into `out`, or else the first directory. Each entry of `where`,
+    such as `"task.length=100,200"`, keeps only the runs that have one of those values.
+    """
+    dirs = [Path(folder) for folder in dirs]
+    runs = read_runs(dirs)
+    for condition in where:
+        runs = _matching(runs, condition)
+    groups = group_runs(runs)
+    rows, found, notes = summarise(groups), findings(groups), _notes(groups)
+    colours = cell_colours(group.cell for group in groups)
+    out = Path(out or dirs[0])
+    page = out / "report.html"
+    scope = f"{counted(sum(len(group.runs) for group in groups), 'run')} in {counted(len(groups), 'group')}"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        write_csv(out / "summary.csv", rows)
+        write_page(
+            page,
+            "report.html",
+            title=printable(f"{listed(list(colours))} on {listed(sorted({group.task for group in groups}))}"),
+            scope=" ".join([scope, *(f"with {condition}" for condition in where)]),
+            findings=found,
+            table=display_table(rows),
+            swatches=[colours[group.cell] for group in groups],
+            best_mark=BEST_MARK if any(group.best_lr for group in groups) else None,
+            notes=notes,
+            pictures=draw_figures(groups, colours, out / "figures"),
+            settings=_settings(groups),
+            runs=[_listing(group, run) for group in groups for run in group.runs],
+        )
+    except OSError as error:
+        raise LonglagError(
+            f"Cannot write the report in {out}: {error.strerror or error}. Choose another place with --out."
+        ) from error
+    print_report(rows, found, notes, f"Report of {scope}: {page}")
+    return page
+
+
+def _matching(runs: list[Run], condition: str) -> list[Run]:
+    key, equals, wanted = condition.partition("=")
+    if not equals:
+        raise LonglagError(f"--where takes KEY=VALUE, such as task.length=100; got {condition!r}.")
+    key = {"cell": CELL, "task": TASK}.get(key, key)
+    present = {run.config[key] for run in runs if key in run.config}
+    if not present:
+        raise unknown("config key", key, {key for run in runs for key in run.config})
+    kept = {value for value in present for text in {wanted, *wanted.split(",")} if _spells(text, value)}
+    if not kept:
+        raise unknown(f"value of {key}:", wanted, map(spelled, present))
+    return [run for run in runs if run.config.get(key, ...) in kept]
+
+
+def _spells(text: str, value: Any) -> bool:
+    try:
+        return text == spelled(value) or float(text) == value
+    except ValueError:
+        return False
+
+
+def _notes(groups: Sequence[Group]) -> list[str]:
+    """A line for each run that a reader should look at."""
+    notes = []
+    for group in groups:
+        for run in group.runs:
+            remarks = run.damage.copy()
+            if run.outcome not in ("finished", "unreadable"):
+                at = "" if run.result.get("steps") is None else f" at step {number(run.number('steps'))}"
+                error = f": {str(run.result['error']).strip()[:300]}" if run.result.get("error") else ""
+                remarks.insert(0, f"{run.status}{at}{error}")
+            if remarks:
+                notes.append(f"{run.path} ({group.name}, seed {spelled(run.seed)}): {'; '.join(remarks)}")
+        notes += [
+            f"{run.path} repeats another run of {group.name}, and is counted once" for run in group.copies
+        ]
+        for same in split(group.runs, lambda run: spelled(run.seed)):
+            if len(same) > 1 and same[0].seed is not None:
+                paths = listed([str(run.path) for run in same])
+                notes.append(
+                    f"{paths} share seed {same[0].seed} of {group.name}, but differ; each is counted"
+                )
+    return notes
+
+
+def _settings(groups: Sequence[Group]) -> dict[str, list[str]]:
+    """What the names leave out: the settings of all groups, then those of each cell and each task."""
+    readable = [group for group in groups if group.runs[0].config]
+    settings = {"all groups": _agreed(readable, "")} if readable else {}
+    for kind in ("cell", "task"):
+        for same in split(readable, lambda group: getattr(group, kind)):  # noqa: B023
+            own = [entry for entry in _agreed(same, f"{kind}.") if entry not in settings["all groups"]]
+            settings[f"{kind} {getattr(same[0], kind)}"] = own
+    return {scope: entries for scope, entries in settings.items() if entries}
+
+
+def _agreed(groups: Sequence[Group], prefix: str) -> list[str]:
+    hidden = varying(groups) | {CELL, TASK}
+    items = groups[0].config.items()
+    return [f"{key}={spelled(value)}" for key, value in items if key.startswith(prefix) and key not in hidden]
+
+
+def _listing(group: Group, run: Run) -> list[str]:
+    numbers = [run.number("steps"), run.number("solved_at_step"), run.metrics.get("test/loss")]
+    return [group.name, str(run.path), spelled(run.seed), run.status, *map(number, numbers)]
