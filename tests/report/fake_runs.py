@@ -27,7 +27,7 @@ def write_run(
     config=None,
     result=None,
 ):
-    """The loss falls from 0.2 to `val`. log10 of the gradient is lag times a slope that moves along `slope`."""
+    """The loss falls from 0.2 to `val`. log10 of the gradient is lag times a slope, from `slope`."""
     path.mkdir(parents=True)
     tree = {
         "seed": seed,

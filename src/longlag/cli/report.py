@@ -9,7 +9,7 @@ from longlag import report
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="longlag report",
-        description="Compare runs over seeds: print a table, and write report.html, summary.csv and figures/.",
+        description="Print a table that compares runs, and write report.html, summary.csv and figures/.",
     )
     parser.add_argument("dirs", nargs="+", type=Path, metavar="DIR", help="searched for runs at any depth")
     parser.add_argument(

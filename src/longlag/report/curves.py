@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.transforms import Bbox
 
 from longlag.report.groups import CELL, LENGTH, Group, median, split
 from longlag.report.panels import (
@@ -24,7 +25,7 @@ from longlag.report.profiles import quantile
 from longlag.report.runs import Run
 from longlag.report.style import GREY, log_y
 from longlag.report.summary import typical
-from longlag.report.wording import number
+from longlag.report.wording import clipped, number
 
 _MOST_POINTS = 500
 _MARKERS = "osD^vP<>"
@@ -47,7 +48,7 @@ def learning_curves(panels: Sequence[Panel]) -> Figure:
         scale_losses(axes, [line.group for line in panel.lines], key)
         axes.set_xlim(left=0)
         axes.set(xlabel="training step", ylabel=shown[key] if len(keys) > 1 or index % columns == 0 else "")
-        set_title(axes, *panel.title.split(", ", 1))
+        set_title(axes, *panel.title)
     return figure
 
 
@@ -58,9 +59,12 @@ def lag_profiles(panels: Sequence[Panel]) -> Figure:
         for axes, trained in zip(pair, (False, True), strict=True):
             for line in panel.lines:
                 _profile_band(axes, line, trained)
-            set_title(axes, panel.title, "after training" if trained else "before training")
+            axes.set_title("after training" if trained else "before training", fontsize=7.5)
             axes.set_xlabel("lag (steps back)")
             axes.margins(x=0.01)
+        span = Bbox.union([axes.get_position() for axes in pair])
+        heading = clipped(" ".join(panel.title), int(15 * span.width * figure.get_figwidth()))
+        figure.text(sum(span.intervalx) / 2, span.y1 + 0.21 / figure.get_figheight(), heading, ha="center")
         limits = [limit for axes in pair for limit in axes.dataLim.intervaly if math.isfinite(limit)]
         low, high = min(-1, *limits, 0), max(0, *limits, 0)
         for axes in pair:
@@ -166,5 +170,5 @@ def _band(axes: Axes, line: Line, x: np.ndarray, seeds: np.ndarray) -> np.ndarra
     if len(seeds) > 1:
         axes.fill_between(x, quantile(finite, 0), quantile(finite, 1), color=line.colour, alpha=0.18, lw=0)
     middle = quantile(seeds, 0.5)
-    axes.plot(x, middle, color=line.colour, ls=line.dashes, marker="." if len(x) == 1 else "")
+    axes.plot(x, middle, color=line.colour, ls=line.dashes, lw=line.width, marker="." if len(x) == 1 else "")
     return middle

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from longlag.report.groups import LENGTH, TASK, Group, families, poses_problem, split, varying
-from longlag.report.summary import Reach, estimates, has_criterion, reach, typical
+from longlag.report.summary import Reach, estimates, has_criterion, last_logged, reach, typical
 from longlag.report.wording import counted, interval, listed, number, power
 
 # In log10: the share of the gradient below which it has vanished, the growth above which it has exploded,
 # and the gap between two cells that counts as a difference.
 VANISHED, EXPLODED, GAP = -3.0, 3.0, 2.0
-_MOMENTS = {"before": "before training", "during": "during training", "after": "after training"}
 _MOST_COMPARED = 6
 
 
@@ -22,7 +21,7 @@ class Finding(NamedTuple):
 
 
 def findings(groups: Sequence[Group]) -> list[Finding]:
-    """One finding on length if it was swept, and one for each problem."""
+    """A finding for each task whose length was swept, and then one for each problem."""
     problems = split(groups, lambda group: group.problem)
     return [*_on_length(groups), *map(_on_problem, problems)]
 
@@ -54,14 +53,23 @@ def _succeeds(group: Group) -> bool:
 
 
 def _on_length(groups: Sequence[Group]) -> list[Finding]:
-    longest = {
-        name: max((group.config[LENGTH] for group in family if _succeeds(group)), default=0)
-        for name, family in length_series(groups).items()
-    }
-    ranked = sorted(longest, key=lambda name: -longest[name])
-    parts = [f"{number(longest[name]) if longest[name] else 'none'} for {name}" for name in ranked]
-    result = f"The longest length that most seeds solve is {listed(parts, 8)}."
-    return [Finding("Length", result, [])] if parts else []
+    found = []
+    for series in split(length_series(groups).items(), lambda item: item[1][0].task):
+        entries = [
+            (max((group.config[LENGTH] for group in family if _succeeds(group)), default=0), name, family[0])
+            for name, family in series
+        ]
+        entries.sort(key=lambda entry: -entry[0])
+        cells = split(entries, lambda entry: entry[2].cell)
+        if len(entries) > _MOST_COMPARED and len(cells) > 1:
+            entries = [(longest, group.cell, group) for (longest, _, group), *_ in cells]
+        parts = [
+            f"{number(same[0][0]) if same[0][0] else 'none'} for {listed([name for _, name, _ in same])}"
+            for same in split(entries, lambda entry: entry[0])
+        ]
+        result = f"The longest length that most seeds solve: {'; '.join(parts)}."
+        found.append(Finding(f"{entries[0][2].task} by length", result, []))
+    return found
 
 
 def _on_problem(groups: list[Group]) -> Finding:
@@ -77,10 +85,10 @@ def _on_problem(groups: list[Group]) -> Finding:
     if len(compared) < len(known):
         notes.append("Each cell is judged at its best settings by validation; the table has the others.")
     if not has_criterion(groups):
-        return Finding(subject, _by_loss(compared), _gradients(compared) + notes)
+        return Finding(subject, _by_loss(compared), _horizons(compared) + notes)
     winners = sorted(filter(_succeeds, compared), key=lambda g: (g.rank[0], typical(g, "solved_at_step")))
     losers = [group for group in compared if not _succeeds(group)]
-    reasons = _explanations(winners, losers) + _gradients(winners + losers)
+    reasons = _explanations(winners, losers) or _horizons(winners + losers)
     return Finding(subject, _by_success(winners, losers), reasons + notes)
 
 
@@ -136,51 +144,47 @@ def _beside_baseline(group: Group) -> str:
 
 def _explanations(winners: list[Group], losers: list[Group]) -> list[str]:
     """For the groups that do not solve the task: whether their gradient sets them apart."""
-    good = [found for group in winners if (found := reach(group))]
-    causes = [(_name(group), _cause(found, good)) for group in losers if (found := reach(group))]
-    return [
-        same[0][1].format(listed([name for name, _ in same])) for same in split(causes, lambda pair: pair[1])
-    ]
-
-
-def _cause(own: Reach, good: list[Reach]) -> str:
-    """A sentence with a place for names. The last probe is no evidence: solving a task shapes the gradient."""
-    faults, shared = [], False
-    for verb, sign, limit in (("vanishes", -1, VANISHED), ("explodes", 1, EXPLODED)):
-        moments = []
-        for moment in ("before", "during"):
-            value = sign * getattr(own, moment)
-            if value > sign * limit:
-                others = [sign * getattr(other, moment) for other in good]
-                if any(value <= other + GAP for other in others):
-                    shared = True
-                else:
-                    moments.append(moment)
-        if moments:
-            faults.append(f"{verb} {' and '.join(moments)} training")
-    fault = " and ".join(faults)
-    if faults and good:
-        return f"Why: the gradient of {{}} {fault}, far more than in any group that solves the task."
-    if faults:
-        return (
-            f"A likely cause: the gradient of {{}} {fault}. No group solves the task, so none can confirm it."
-        )
-    if shared:
-        return "The gradient alone does not explain {}: a group that solves the task has as poor a gradient."
-    return "The gradient does not explain {}: it neither vanishes nor explodes."
-
-
-def _gradients(groups: list[Group]) -> list[str]:
-    """The measurements behind an explanation."""
-    measured = [(_name(group), found) for group in groups if (found := reach(group))]
-    lines = []
-    for same in split(measured, lambda pair: pair[1].lag):
-        parts = []
-        for moment, words in _MOMENTS.items():
-            values = [(name, getattr(found, moment)) for name, found in same]
-            if texts := [f"{power(value)} in {name}" for name, value in values if not math.isnan(value)]:
-                parts.append(f"{listed(texts, _MOST_COMPARED)} {words}")
-        if parts:
-            back = counted(same[0][1].lag, "step")
-            lines.append(f"Share of the gradient that arrives {back} back: {'; '.join(parts)}.")
+    good = {_name(group): found for group in winners if (found := reach(group))}
+    bad = {_name(group): found for group in losers if (found := reach(group))}
+    causes = {name: _cause(name, own, good) for name, own in bad.items() if _faults(own)}
+    # A run that ended before its second probe, as a diverging one does, shows nothing of its training.
+    sound = [name for name, own in bad.items() if name not in causes and not math.isnan(own.during)]
+    lines = sorted(causes.values(), key=lambda line: not line.startswith("Why"))[:_MOST_COMPARED]
+    if sound:
+        lines.append(f"The gradient does not explain {listed(sound)}: it neither vanishes nor explodes.")
     return lines
+
+
+def _faults(own: Reach) -> list[tuple[str, float]]:
+    """When the gradient is out of bounds. The last probe is no evidence: learning a task shapes it."""
+    moments = (("before", own.before), ("during", own.during))
+    return [(moment, value) for moment, value in moments if value < VANISHED or value > EXPLODED]
+
+
+def _cause(name: str, own: Reach, good: dict[str, Reach]) -> str:
+    def rivals(moment: str) -> dict[str, float]:
+        return {rival: value for rival in good if not math.isnan(value := getattr(good[rival], moment))}
+
+    def stands_out(moment: str, value: float) -> bool:
+        sign, others = math.copysign(1, value), rivals(moment).values()
+        return bool(others) and all(sign * value > sign * other + GAP for other in others)
+
+    telling = [fault for fault in _faults(own) if stands_out(*fault)]
+    faults = telling or _faults(own)
+    verbs = " and then ".join(dict.fromkeys("vanishes" if value < 0 else "explodes" for _, value in faults))
+    facts = []
+    for moment, value in faults:
+        others = listed([f"{power(other)} in {rival}" for rival, other in rivals(moment).items()], 3)
+        facts.append(f"{power(value)} {moment} training" + (f" (against {others})" if others else ""))
+    evidence = f"Going back {counted(own.lag, 'step')} multiplies it by {listed(facts)}."
+    if telling:
+        return f"Why: the gradient of {name} {verbs}. {evidence}"
+    if any(rivals(moment) for moment, _ in faults):
+        return f"The gradient of {name} {verbs}, but so it does where the task is solved. {evidence}"
+    return f"A possible cause: the gradient of {name} {verbs}. {evidence}"
+
+
+def _horizons(groups: list[Group]) -> list[str]:
+    horizons = [(_name(group), last_logged(group, "gradient_flow/horizon")) for group in groups]
+    parts = [f"{number(steps)} for {name}" for name, steps in horizons if not math.isnan(steps)]
+    return [f"Steps that the gradient reaches back after training: {listed(parts)}."] if parts else []

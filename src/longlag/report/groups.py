@@ -98,9 +98,8 @@ def families(groups: Iterable[Group], swept: str) -> list[list[Group]]:
     found = []
     having = (group for group in groups if isinstance(group.config.get(swept), int | float))
     for alike in split(having, lambda group: (group.cell, group.task)):
-        following = {key for key in varying(alike) if _follows(alike, key, swept)}
-        fixed = sorted(varying(alike) - following)
-        found += split(alike, lambda group: tuple(map(group.config.get, fixed)))  # noqa: B023
+        settings = [_setting(alike, key, swept) for key in varying(alike) - {swept}]
+        found += split(alike, lambda group: tuple(setting[group] for setting in settings))  # noqa: B023
     return [family for family in found if len(family) > 1]
 
 
@@ -161,12 +160,18 @@ def _identity(run: Run) -> Hashable:
     return str((run.seed, run.status, run.result.get("steps"), flattened(run.result.get("metrics"))))
 
 
-def _follows(groups: Sequence[Group], key: str, swept: str) -> bool:
-    """Whether `key` is `swept`, or was set to suit each length, as `cell.chrono` usually is."""
+def _setting(groups: Sequence[Group], key: str, swept: str) -> dict[Group, Any]:
+    """Each group's value of `key`, but one mark for values that suit each length, as `cell.chrono` does."""
+    values = {group: group.config.get(key) for group in groups}
     if swept != LENGTH:
-        return key == swept
-    pairs = {(group.config[swept], group.config.get(key)) for group in groups}
-    return len(pairs) == len({length for length, _ in pairs})
+        return values
+    pairs = {(group.config[LENGTH], value) for group, value in values.items()}
+    lengths = {length for length, _ in pairs}
+    if len(pairs) == len(lengths):
+        return dict.fromkeys(groups, ...)
+    if {pair for pair in pairs if pair[1] in lengths} == {(length, length) for length in lengths}:
+        return {group: ... if value in lengths else value for group, value in values.items()}
+    return values
 
 
 def _name(groups: list[Group]) -> None:

@@ -89,7 +89,7 @@ def _draw_map(axes: Axes, profiles: Profiles, scale: ScalarMappable) -> None:
     centres = (np.arange(_PIXELS) + 0.5) / _PIXELS
     if longest <= _LONGEST_LINEAR:
         top, lags = float(longest), centres * longest
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     else:  # on a linear axis, all that a fading gradient does would lie in the lowest pixel
         top = math.log10(longest)
         lags = longest**centres

@@ -22,12 +22,14 @@ class Line(NamedTuple):
     group: Group
     colour: str
     dashes: Any
+    width: float
     variant: str
     """What tells it from the panel's other lines, beside its cell."""
 
 
 class Panel(NamedTuple):
-    title: str
+    title: list[str]
+    """The problem, the settings that its lines share, or both."""
     lines: list[Line]
 
 
@@ -93,9 +95,11 @@ def variant_legend(axes: Axes, lines: Sequence[Line], place: Any) -> None:
 
 def set_title(axes: Axes, *lines: str) -> None:
     """A title of up to two lines, cut to the width of the axes."""
-    width = int((axes.bbox.width / axes.figure.dpi + 0.3) * 16)
-    size = 8.5 if max(map(len, lines)) < 0.85 * width else 7
-    axes.set_title("\n".join(clipped(line, width + 2) for line in lines if line), fontsize=size)
+    inches = axes.bbox.width / axes.figure.dpi
+    text = "\n".join(
+        clipped(line, int((15 if inches > 1.6 else 17) * (inches + 0.3))) for line in lines if line
+    )
+    axes.set_title(text, fontsize=8 if inches > 1.6 else 7)
 
 
 def _fits(groups: Sequence[Group]) -> bool:
@@ -137,5 +141,9 @@ def _panel(groups: list[Group], several_problems: bool, divided: bool, colours: 
         siblings = sum(line.group.cell == group.cell for line in lines)
         alone = len({group.cell for group in groups}) == len(groups)
         index = order.index(variant) if len(order) <= len(DASHES) and not alone else siblings
-        lines.append(Line(group, colours[group.cell], DASHES[index], variant))
-    return Panel(", ".join(filter(None, [*heading, setting])), lines)
+        # Each line is thinner than the one below it, so that equal curves do not hide each other.
+        width = 1.0 + min(0.6, 1.2 / max(len(groups) - 1, 1)) * (len(groups) - 1 - len(lines))
+        lines.append(
+            Line(group, colours[group.cell], DASHES[index], width if len(groups) > 1 else 1.4, variant)
+        )
+    return Panel([*filter(None, [*heading, setting])], lines)

@@ -34,7 +34,7 @@ class Run:
     """One run's directory. `config` has dotted keys; `damage` has a line for each file that was not read."""
 
     path: Path
-    status: str = "running"
+    status: str = "not started"
     config: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
     curves: pd.DataFrame | None = None
@@ -148,11 +148,14 @@ def _only_a_run_has(file: Path) -> bool:
 def _read_run(path: Path) -> Run:
     run = Run(path)
     run.result = run.read("result.json", _read_result) or {}
-    run.status = "unreadable" if run.damage else run.result.get("status", "running")
+    run.status = "unreadable" if run.damage else run.result.get("status", "not started")
     run.config = run.read("config.yaml", _read_config) or {}
     if run.status != "unreadable":
         run.curves = run.read("metrics.csv", _read_curves)
         run.profiles = run.read(FLOW_FILE, read_profiles)
+    if not run.result and run.curves is not None:
+        run.status = "unreadable"
+        run.damage.append("result.json is missing")
     return run
 
 
@@ -177,7 +180,7 @@ def _read_curves(path: Path) -> pd.DataFrame | None:
     whole_lines = path.read_bytes().rpartition(b"\n")[0]
     if not whole_lines:
         return None
-    curves = pd.read_csv(io.BytesIO(whole_lines), dtype=float, index_col=False, float_precision="round_trip")
+    curves = pd.read_csv(io.BytesIO(whole_lines), dtype=float, index_col=False)
     return curves if curves["step"].is_monotonic_increasing else curves.sort_values("step", kind="stable")
 
 

@@ -31,6 +31,7 @@ _RC: dict[Any, Any] = {
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.unicode_minus": False,  # that one sign would embed the font a second time
     "axes.formatter.useoffset": False,
     "axes.formatter.use_mathtext": False,
     "xtick.labelsize": 7,
@@ -72,7 +73,7 @@ def axes_at(figure: Figure, left: float, top: float, width: float, height: float
     full_width, full_height = figure.get_size_inches()
     box = (left / full_width, 1 - (top + height) / full_height, width / full_width, height / full_height)
     axes = figure.add_axes(box)
-    axes.xaxis.set_major_locator(MaxNLocator(max(2, int(width * 1.8)), steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(max(2, int(width * 2.2)), steps=[1, 2, 5, 10], integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(max(2, int(height * 3)), steps=[1, 2, 5, 10]))
     axes.xaxis.set_label_coords(0.5, -0.24 / height)
     axes.yaxis.set_label_coords(-0.45 / width, 0.5)

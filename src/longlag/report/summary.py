@@ -71,6 +71,12 @@ def typical(group: Group, key: str) -> float:
     return median(run.number(key) for run in group.runs)
 
 
+def last_logged(group: Group, key: str) -> float:
+    """The median over the group's finished runs of the last value of a curve."""
+    curves = (run.curve(key)[1] for run in group.runs if run.status == "finished")
+    return median(float(values[-1]) for values in curves if len(values))
+
+
 def has_criterion(groups: Sequence[Group]) -> bool:
     """Whether the groups' common task can count as solved."""
     ended = [run for group in groups for run in group.ended]
@@ -110,7 +116,8 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
         row |= {
             f"log10_gradient_{when}": value for when, value in zip(Reach._fields[1:], moments, strict=True)
         }
-        for key in ("steps_to_solve", "parameters", "steps"):
+        row |= {key: last_logged(group, f"gradient_flow/{key}") for key in ("horizon", "decay_per_step")}
+        for key in ("steps_to_solve", "parameters", "steps", "horizon"):
             row[key] = int(row[key]) if row[key].is_integer() else row[key]
         rows.append({key: value if value == value else None for key, value in row.items()})
     return rows

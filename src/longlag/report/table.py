@@ -15,7 +15,7 @@ BEST_MARK = "*"
 def display_table(rows: Sequence[Row], brief: bool = False) -> tuple[list[str], list[list[str]]]:
     """Headings and cells. Columns that no group fills are left out, and with `brief` the lesser ones too."""
     lags = {row["far_lag"] for row in rows} - {None}
-    gradient = f"gradient at lag {number(*lags)}" if len(lags) == 1 else "gradient at the longest lag"
+    gradient = f"gradient at lag {number(*lags)}" if len(lags) == 1 else "gradient at longest lag"
     cells = [_cells(row, gradient, brief) for row in rows]
     headings = [heading for heading in cells[0] if any(row[heading] != ABSENT for row in cells)]
     return headings, [[row[heading] for heading in headings] for row in cells]
@@ -54,6 +54,7 @@ def _cells(row: Row, gradient: str, brief: bool) -> dict[str, str]:
             cells["baseline"] = number(row["baseline"])
     cells["params" if brief else "parameters"] = number(row["parameters"])
     moments = [power(row[f"log10_gradient_{when}"]) for when in ("before", "after")]
-    cells[f"{gradient}, before → after"] = ABSENT if brief or row["far_lag"] is None else " → ".join(moments)
+    heading = gradient if brief else f"{gradient}, before → after training"
+    cells[heading] = ABSENT if row["far_lag"] is None else " → ".join(moments)
     cells["not finished"] = ", ".join(f"{row[kind]} {kind}" for kind in OUTCOMES[1:] if row[kind]) or ABSENT
     return cells

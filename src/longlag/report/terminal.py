@@ -1,5 +1,6 @@
 """The report as the terminal shows it."""
 
+import math
 import sys
 from collections.abc import Sequence
 
@@ -13,11 +14,12 @@ from longlag.report.table import BEST_MARK, Row, display_table
 from longlag.report.wording import printable
 
 _MOST_EXPLAINED, _MOST_NOTES, _NAME_WIDTH = 3, 10, 40
+_SPARE = ("gradient", "val loss", "seconds", "params")
 
 
 def print_report(rows: Sequence[Row], found: Sequence[Finding], notes: Sequence[str], closing: str) -> None:
     console = Console(highlight=False)
-    console.print(_table(rows), crop=False)
+    console.print(_table(rows, console.width if console.is_terminal else math.inf), crop=False)
     if any(row["best_lr"] for row in rows):
         console.print(_text(f"{BEST_MARK} the best learning rate by validation"))
     lines = []
@@ -32,26 +34,37 @@ def print_report(rows: Sequence[Row], found: Sequence[Finding], notes: Sequence[
     console.print(_text(closing), soft_wrap=True)
 
 
-def _table(rows: Sequence[Row]) -> Table:
-    """A table as wide as its content needs: a cut or folded number would be misread."""
+def _table(rows: Sequence[Row], room: float) -> Table:
+    """A cut or folded number would be misread, so a narrow terminal loses whole columns instead."""
     headings, cells = display_table(rows, brief=True)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1))
-    texts = [[_text(cell) for cell in row] for row in cells]
-    widths = []
-    for index, heading in enumerate(headings):
-        content = max(row[index].cell_len for row in texts)
-        widths.append(max(content if index else min(content, _NAME_WIDTH), *map(len, heading.split())))
-        justify = "right" if index else "left"
-        table.add_column(_text(heading), width=widths[-1], justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for row in texts:
+    columns = {heading: [_text(row[index]) for row in cells] for index, heading in enumerate(headings)}
+    widths = {
+        heading: max(_two_lines(heading), *(t.cell_len for t in texts)) for heading, texts in columns.items()
+    }
+    widths["group"] = min(widths["group"], _NAME_WIDTH)
+    for spare in (heading for start in _SPARE for heading in headings if heading.startswith(start)):
+        if sum(widths.values()) + 2 * (len(widths) - 1) > room:
+            del widths[spare], columns[spare]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.width = sum(widths.values()) + 2 * (len(widths) - 1)
+    for heading, width in widths.items():
+        table.add_column(
+            _text(heading), width=width, justify="left" if heading == "group" else "right", overflow="fold"
+        )
+    for row in zip(*columns.values(), strict=True):
         table.add_row(*row)
-    table.width = sum(widths) + 2 * (len(widths) - 1)
     return table
+
+
+def _two_lines(heading: str) -> int:
+    """The least width at which a heading takes no more than two lines."""
+    words = heading.split()
+    return min(max(len(" ".join(words[:cut])), len(" ".join(words[cut:]))) for cut in range(len(words)))
 
 
 def _text(text: str, style: str = "") -> Text:
     """Text that is neither markup nor escape codes, in characters that the terminal has."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     if not encoding.lower().startswith("utf"):
-        text = text.replace("±", "+-")
+        text = text.replace("±", "+-").replace("→", "->")
     return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
