@@ -7,20 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, NullLocator
 from matplotlib.transforms import Bbox
 
-from longlag.report.groups import CELL, LENGTH, Group, median, split
-from longlag.report.panels import (
-    DASHES,
-    MOST_PANELS,
-    Line,
-    Panel,
-    colours_in,
-    set_title,
-    sheet,
-    variant_legend,
-)
+from longlag.report.groups import LENGTH, Group, median, split
+from longlag.report.panels import Line, Panel, set_title, sheet
 from longlag.report.profiles import quantile
 from longlag.report.runs import Run
 from longlag.report.style import GREY, log_y
@@ -28,7 +19,6 @@ from longlag.report.summary import typical
 from longlag.report.wording import clipped, number
 
 _MOST_POINTS = 500
-_MARKERS = "osD^vP<>"
 
 
 def learning_curves(panels: Sequence[Panel]) -> Figure:
@@ -37,25 +27,24 @@ def learning_curves(panels: Sequence[Panel]) -> Figure:
     keys = list(shown)[: 2 if len(panels) <= 3 else 1]
     columns = 2 if len(panels) <= 4 else 3 if len(panels) <= 9 else 4
     mark = Line2D([], [], color=GREY, ls="--", lw=0.8, label="no memory")
-    figure, grid = sheet(len(panels) * len(keys), columns, colours_in(panels), [mark])
-    for index, axes in enumerate(grid):
-        panel, key = panels[index // len(keys)], keys[index % len(keys)]
-        for line in panel.lines:
-            _learning_band(axes, line, key)
-        if key == "val/loss":
-            draw_baseline(axes, [line.group for line in panel.lines])
-            variant_legend(axes, panel.lines, "lower left")
-        scale_losses(axes, [line.group for line in panel.lines], key)
-        axes.set_xlim(left=0)
-        axes.set(xlabel="training step", ylabel=shown[key] if len(keys) > 1 or index % columns == 0 else "")
-        set_title(axes, *panel.title)
+    figure, grid = sheet(panels, len(keys), columns, [mark])
+    for panel, row in zip(panels, grid, strict=True):
+        groups = [line.group for line in panel.lines]
+        draw_baseline(row[0], groups)
+        for axes, key in zip(row, keys, strict=True):
+            for line in panel.lines:
+                _learning_band(axes, line, key)
+            scale_losses(axes, groups, key)
+            axes.set_xlim(left=0)
+            axes.set(xlabel="training step", ylabel=shown[key])
+            set_title(axes, *panel.title)
     return figure
 
 
 def lag_profiles(panels: Sequence[Panel]) -> Figure:
     """The gradient against lag, before and after training, side by side on one scale."""
-    figure, grid = sheet(2 * len(panels), 2 if len(panels) <= 3 else 4, colours_in(panels))
-    for panel, pair in zip(panels, zip(grid[::2], grid[1::2], strict=True), strict=True):
+    figure, grid = sheet(panels, 2, 2 if len(panels) <= 3 else 4)
+    for panel, pair in zip(panels, grid, strict=True):
         for axes, trained in zip(pair, (False, True), strict=True):
             for line in panel.lines:
                 _profile_band(axes, line, trained)
@@ -69,35 +58,29 @@ def lag_profiles(panels: Sequence[Panel]) -> Figure:
         low, high = min(-1, *limits, 0), max(0, *limits, 0)
         for axes in pair:
             axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+            if low < -5000:  # five digits would run into the label
+                axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         pair[0].set_ylabel("log10 relative gradient")
-        variant_legend(pair[0], panel.lines, "lower left")
     return figure
 
 
-def success_by_length(series: Mapping[str, list[Group]], colours: Mapping[str, str]) -> Figure:
-    """The share of runs that solve the task at each length, with the cells overlaid."""
-    by_setting = split(series.items(), lambda item: item[0].removeprefix(item[1][0].cell))[:MOST_PANELS]
-    cells = {family[0].cell: colours[family[0].cell] for same in by_setting for _, family in same}
-    figure, grid = sheet(len(by_setting), min(len(by_setting), 3), cells)
-    for axes, same in zip(grid, by_setting, strict=True):
-        for index, (_, family) in enumerate(same):
-            lengths = [group.config[LENGTH] for group in family]
-            shares = [100 * group.solved / len(group.runs) for group in family]
-            # Cells often tie at 0 and at 100: open markers of falling size keep them all in sight.
-            size = 4 + 6 * (len(same) - 1 - index) / max(len(same) - 1, 1)
-            marker, dashes = _MARKERS[index % len(_MARKERS)], DASHES[index % len(DASHES)]
-            axes.plot(
-                lengths, shares, c=colours[family[0].cell], ls=dashes, marker=marker, ms=size, mfc="none"
-            )
-        ticks = sorted({group.config[LENGTH] for _, family in same for group in family})
+def success_by_length(series: Mapping[Group, list[Group]], panels: Sequence[Panel]) -> Figure:
+    """The share of runs that solve the task at each length. The panels' groups are keys of `series`."""
+    figure, grid = sheet(panels, 1, 2 if len(panels) == 4 else min(len(panels), 3))
+    for panel, (axes,) in zip(panels, grid, strict=True):
+        for line in panel.lines:
+            lengths = [group.config[LENGTH] for group in series[line.group]]
+            shares = [100 * group.solved / len(group.runs) for group in series[line.group]]
+            # Cells often tie at 0 and at 100: rings of falling size keep them all in sight.
+            look = {"c": line.colour, "ls": line.dashes, "ms": 4.5 * line.width - 1, "mfc": "none"}
+            axes.plot(lengths, shares, marker="o", **look)
+        ticks = sorted({group.config[LENGTH] for line in panel.lines for group in series[line.group]})
         axes.set_xscale("log" if ticks[0] > 0 and ticks[-1] >= 8 * ticks[0] else "linear")
         axes.xaxis.set_major_locator(FixedLocator(ticks, nbins=8 if len(grid) < 3 else 5))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.set(xlabel="length", ylabel="runs solved (%)", ylim=(-7, 107), yticks=[0, 50, 100])
-        first = same[0][1][0]
-        setting = same[0][0].removeprefix(first.words[CELL]).strip().removeprefix(first.task).strip()
-        set_title(axes, first.task, setting)
+        set_title(axes, *panel.title)
     return figure
 
 

@@ -1,14 +1,17 @@
 """The report's figures, with their captions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
+from functools import partial
 from pathlib import Path
+
+from matplotlib.figure import Figure
 
 from longlag.report import curves
 from longlag.report.findings import length_series
 from longlag.report.groups import Group
 from longlag.report.heat_maps import heat_maps
 from longlag.report.page import Picture
-from longlag.report.panels import choose_panels
+from longlag.report.panels import Panel, choose_panels
 from longlag.report.style import save, styled
 
 _CAPTIONS = {
@@ -29,31 +32,35 @@ _CAPTIONS = {
         "Yellow arrives whole, purple has vanished, red has grown, and grey was not measured."
     ),
 }
+_PARTIAL = " {} of {} groups are drawn: each cell's best by validation that have data. --where picks others."
 
 
 @styled()
 def draw_figures(groups: Sequence[Group], colours: Mapping[str, str], folder: Path) -> list[Picture]:
     """Draw every figure that the runs have data for, and save each in `folder` as PNG and PDF."""
-    panels = choose_panels(groups, colours)
-    probed = [panel for panel in panels if any(line.group.profiles for line in panel.lines)]
+    trained = choose_panels([g for g in groups if any(run.curves is not None for run in g.runs)], colours)
+    probed = choose_panels([group for group in groups if group.profiles], colours)
     series = length_series(groups)
-    figures = {
-        "success_by_length": curves.success_by_length(series, colours) if series else None,
-        "learning_curves": curves.learning_curves(panels) if panels else None,
-        "lag_profiles": curves.lag_profiles(probed) if probed else None,
-        "heat_maps": heat_maps(probed) if probed else None,
+    figures: dict[str, tuple[Callable[[list[Panel]], Figure], list[Panel], Sized]] = {
+        "success_by_length": (
+            partial(curves.success_by_length, series),
+            choose_panels([*series], colours),
+            series,
+        ),
+        "learning_curves": (curves.learning_curves, trained, groups),
+        "lag_profiles": (curves.lag_profiles, probed, groups),
+        "heat_maps": (heat_maps, probed, groups),
     }
-    drawn = sum(len(panel.lines) for panel in panels)
-    partial = (
-        f" {drawn} of {len(groups)} groups are drawn: each cell's best by validation among those with data. "
-        "Choose others with --where."
-    )
     pictures = []
-    for name, figure in figures.items():
-        if figure is None:  # an earlier report's figure must not pass for this one's
+    for name, (draw, panels, candidates) in figures.items():
+        if not panels:  # an earlier report's figure must not pass for this one's
             for suffix in (".png", ".pdf"):
                 (folder / name).with_suffix(suffix).unlink(missing_ok=True)
             continue
-        caption = _CAPTIONS[name] + (partial if drawn < len(groups) and name != "success_by_length" else "")
-        pictures.append(Picture(name.replace("_", " ").capitalize(), caption, save(figure, folder / name)))
+        caption = _CAPTIONS[name]
+        if (drawn := sum(len(panel.lines) for panel in panels)) < len(candidates):
+            caption += _PARTIAL.format(drawn, len(candidates))
+        pictures.append(
+            Picture(name.replace("_", " ").capitalize(), caption, save(draw(panels), folder / name))
+        )
     return pictures

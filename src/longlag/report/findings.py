@@ -26,14 +26,17 @@ def findings(groups: Sequence[Group]) -> list[Finding]:
     return [*_on_length(groups), *map(_on_problem, problems)]
 
 
-def length_series(groups: Sequence[Group]) -> dict[str, list[Group]]:
-    """By name, the sets of groups that tried to solve one task at several lengths."""
+def length_series(groups: Sequence[Group]) -> dict[Group, list[Group]]:
+    """The sets of groups that tried one task at several lengths, each under a group that pools it."""
     series = {}
-    for family in families(groups, LENGTH):
-        if has_criterion(family):
-            changing = varying(family)
-            name = family[0].label(lambda key: key not in changing)  # noqa: B023
-            series[name] = sorted(family, key=lambda group: group.config[LENGTH])
+    for family in filter(has_criterion, families(groups, LENGTH)):
+        changing, first = varying(family), family[0]
+        pooled = Group(
+            {key: value for key, value in first.config.items() if key not in changing},
+            [run for group in family for run in group.runs],
+            words={key: word for key, word in first.words.items() if key not in changing},
+        )
+        series[pooled] = sorted(family, key=lambda group: group.config[LENGTH])
     return series
 
 
@@ -53,22 +56,22 @@ def _succeeds(group: Group) -> bool:
 
 
 def _on_length(groups: Sequence[Group]) -> list[Finding]:
+    longest = {
+        pooled: max((group.config[LENGTH] for group in family if _succeeds(group)), default=0)
+        for pooled, family in length_series(groups).items()
+    }
     found = []
-    for series in split(length_series(groups).items(), lambda item: item[1][0].task):
-        entries = [
-            (max((group.config[LENGTH] for group in family if _succeeds(group)), default=0), name, family[0])
-            for name, family in series
-        ]
-        entries.sort(key=lambda entry: -entry[0])
-        cells = split(entries, lambda entry: entry[2].cell)
-        if len(entries) > _MOST_COMPARED and len(cells) > 1:
-            entries = [(longest, group.cell, group) for (longest, _, group), *_ in cells]
+    for rivals in split(sorted(longest, key=lambda pooled: -longest[pooled]), lambda pooled: pooled.problem):
+        lengths = {_name(pooled): longest[pooled] for pooled in rivals}
+        cells = split(rivals, lambda pooled: pooled.cell)
+        if len(rivals) > _MOST_COMPARED and len(cells) > 1:
+            lengths = {best.cell: longest[best] for best, *_ in cells}
         parts = [
-            f"{number(same[0][0]) if same[0][0] else 'none'} for {listed([name for _, name, _ in same])}"
-            for same in split(entries, lambda entry: entry[0])
+            f"{number(lengths[names[0]]) if lengths[names[0]] else 'none'} for {listed(names)}"
+            for names in split(lengths, lengths.get)
         ]
         result = f"The longest length that most seeds solve: {'; '.join(parts)}."
-        found.append(Finding(f"{entries[0][2].task} by length", result, []))
+        found.append(Finding(f"{title(rivals[0])} by length", result, []))
     return found
 
 
@@ -98,6 +101,7 @@ def _has_best(groups: list[Group], group: Group) -> bool:
 
 def _by_success(winners: list[Group], losers: list[Group]) -> str:
     def record(group: Group) -> str:
+        metric = _headline(group)
         facts = [f"{group.solved} of {counted(len(group.runs), 'seed')}"]
         if diverged := sum(run.status == "diverged" for run in group.runs):
             facts.append(f"{diverged} diverged")
@@ -105,8 +109,8 @@ def _by_success(winners: list[Group], losers: list[Group]) -> str:
             facts.append(f"{undecided} without a result")
         if _succeeds(group):
             facts.append(f"median {number(typical(group, 'solved_at_step'))} steps")
-        elif loss := estimates(group).get("test/loss"):
-            facts.append(f"test loss {number(loss.mean)}{_beside_baseline(group)}")
+        elif score := estimates(group).get(f"test/{metric}"):
+            facts.append(f"test {metric} {number(score.mean)}{_beside_baseline(group, metric)}")
         return f"{_name(group)} ({', '.join(facts)})"
 
     verdicts = {
@@ -120,15 +124,16 @@ def _by_success(winners: list[Group], losers: list[Group]) -> str:
 
 
 def _by_loss(ranked: list[Group]) -> str:
-    losses = [(group, loss) for group in ranked if (loss := estimates(group).get("test/loss"))]
-    if not losses:
-        return "No run has a test loss."
-    (best, first), *others = losses
-    lead = f"{_name(best)} is best by validation, with" if others else f"{_name(best)} has"
-    text = f"{lead} test loss {interval(first.mean, first.margin)}{_beside_baseline(best)}."
+    metric = _headline(ranked[0])
+    scores = [(group, score) for group in ranked if (score := estimates(group).get(f"test/{metric}"))]
+    if not scores:
+        return "No run has a test result."
+    (best, first), *others = scores
+    lead = f"{_name(best)} has the lowest validation loss, and" if others else f"{_name(best)} has"
+    text = f"{lead} test {metric} {interval(first.mean, first.margin)}{_beside_baseline(best, metric)}."
     if not others:
         return text
-    text += f" Then: {listed([f'{_name(g)} ({interval(loss.mean, loss.margin)})' for g, loss in others])}."
+    text += f" Then: {listed([f'{_name(g)} ({interval(score.mean, score.margin)})' for g, score in others])}."
     runner_up, second = others[0]
     if min(first.seeds, second.seeds) < 2:
         return f"{text} One seed cannot show whether that order holds."
@@ -137,8 +142,14 @@ def _by_loss(ranked: list[Group]) -> str:
     return text
 
 
-def _beside_baseline(group: Group) -> str:
-    baseline = typical(group, "baseline")
+def _headline(group: Group) -> str:
+    """The metric by which the group's task is usually judged."""
+    metric = str(group.ended[0].result.get("headline"))
+    return metric if f"test/{metric}" in estimates(group) else "loss"
+
+
+def _beside_baseline(group: Group, metric: str) -> str:
+    baseline = typical(group, "baseline" if metric == "loss" else f"baseline_metrics.{metric}")
     return "" if math.isnan(baseline) else f" against {number(baseline)} without memory"
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from longlag.errors import LonglagError
 from longlag.report.groups import Group, group_runs
-from longlag.report.runs import FLOW_FILE, Run, flattened, read_runs
+from longlag.report.runs import FLOW_FILE, Run, read_runs
 from longlag.report.summary import summarise
 
 
@@ -31,7 +31,7 @@ class Runs:
         """A row for each run: its result, its metrics, and its config under dotted keys."""
         rows = []
         for group, run in self._pairs:
-            result = flattened({key: value for key, value in run.result.items() if key != "metrics"})
+            result = {key: value for key, value in run.result.items() if not key.startswith("metrics.")}
             own = _identifiers(group, run) | {"status": run.status, "damage": "; ".join(run.damage) or None}
             # `own` comes twice: first for the order of the columns, and last to prevail.
             rows.append(own | run.config | result | run.metrics | own)

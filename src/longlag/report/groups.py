@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from longlag.report.profiles import Profiles
-from longlag.report.runs import Run, flattened
+from longlag.report.runs import Run
 
 T = TypeVar("T")
 
@@ -157,7 +157,7 @@ def _identity(run: Run) -> Hashable:
     """Equal for a copy or an exact repeat of a run, which would pass for another seed's evidence."""
     if not run.config or not run.result:
         return run.path
-    return str((run.seed, run.status, run.result.get("steps"), flattened(run.result.get("metrics"))))
+    return str((run.seed, run.status, run.result.get("steps"), run.metrics))
 
 
 def _setting(groups: Sequence[Group], key: str, swept: str) -> dict[Group, Any]:

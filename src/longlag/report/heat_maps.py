@@ -1,6 +1,7 @@
 """The gradient by training step and lag, above the loss of the same run."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 
 import matplotlib
@@ -13,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from longlag.report.curves import draw_baseline, scale_losses, thinned
 from longlag.report.groups import CELL, Group, split
-from longlag.report.panels import Line, Panel, set_title
+from longlag.report.panels import Line, Panel, set_title, title_width
 from longlag.report.profiles import Profiles
 from longlag.report.runs import Run
 from longlag.report.style import axes_at
@@ -28,17 +29,20 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
     lines = [line for panel in panels for line in panel.lines if line.group.profiles]
     columns = len(lines) if len(lines) <= 4 else 3 if len(lines) in (6, 9) else 6
     width, tall = (3.2, 1.5) if columns == 1 else (6.1 / columns, 1.4) if columns <= 4 else (1.55, 1.0)
-    height = tall + 1.4
-    figure = Figure((0.9 + columns * width, height * -(-len(lines) // columns)))
     runs = {line.group: _typical_run(line.group) for line in lines}
     scale = _colour_scale(max(np.nanmax(profiles.log10, initial=0) for _, profiles in runs.values()) > 0.5)
     problems = {same[0].problem: same for same in split(runs, lambda group: group.problem)}
     # With one problem, all maps have the same lags and losses, and one set of labels serves a row.
     gap = 0.2 if len(problems) == 1 else 0.5
     size = (columns * width - 0.55 - (columns - 1) * gap) / columns
+    names = [line.group.label(lambda key: key != CELL) for line in lines]
+    titles = [textwrap.wrap(name, title_width(size), max_lines=4, placeholder="…") for name in names]
+    header = 0.25 + 0.13 * max(map(len, titles))
+    height = header + tall + 1.03
+    figure = Figure((0.9 + columns * width, height * -(-len(lines) // columns)))
     for index, line in enumerate(lines):
         row, column = divmod(index, columns)
-        left, top = 0.62 + column * (size + gap), row * height + 0.38
+        left, top = 0.62 + column * (size + gap), row * height + header
         above, below = (
             axes_at(figure, left, top, size, tall),
             axes_at(figure, left, top + tall + 0.07, size, 0.55),
@@ -56,8 +60,8 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
         elif len(problems) == 1:
             above.set_yticks([])
             below.set_yticks([])
-        set_title(above, f"{line.group.cell}, seed {run.seed}", line.group.label(lambda key: key != CELL))
-    bar = axes_at(figure, columns * width + 0.2, 0.38, 0.1, tall + 0.62)
+        set_title(above, f"{line.group.cell}, seed {run.seed}", *titles[index])
+    bar = axes_at(figure, columns * width + 0.2, header, 0.1, tall + 0.62)
     figure.colorbar(scale, bar, extend="min", ticks=range(FLOOR, int(scale.norm.vmax or 0) + 1, 4))
     bar.set_ylabel("log10 relative gradient")
     bar.yaxis.set_label_coords(4.9, 0.5)

@@ -13,9 +13,16 @@ from longlag.report.groups import CELL, Group, poses_problem, split, varying
 from longlag.report.style import GREY, grid
 from longlag.report.wording import clipped
 
-MOST_GROUPS, MOST_PANELS = 36, 12
+MOST_GROUPS, MOST_PANELS = 36, 15
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
-_MOST_LINES, _LEGEND_ROW = 8, 0.17
+_MOST_LINES = 8
+_LEGEND_ROW, _VARIANT_ROW = 0.17, 0.125  # inches
+_VARIANT_LEGEND: dict[str, Any] = {
+    "loc": "upper left",
+    "fontsize": 6.5,
+    "labelspacing": 0.2,
+    "handlelength": 3.2,
+}
 
 
 class Line(NamedTuple):
@@ -29,77 +36,76 @@ class Line(NamedTuple):
 
 class Panel(NamedTuple):
     title: list[str]
-    """The problem, the settings that its lines share, or both."""
+    """The problem, and the settings that its lines share, if any."""
     lines: list[Line]
 
 
 def choose_panels(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Panel]:
     """Panels that each hold one problem. Past the limits, each cell's best groups by validation stay."""
-    drawable = [g for g in groups if any(run.curves is not None or run.profiles for run in g.runs)]
-    place = {}
-    for rivals in split(drawable, lambda group: (group.problem, group.cell)):
-        place |= {group: index for index, group in enumerate(sorted(rivals, key=lambda group: group.rank))}
-    chosen = set(sorted(drawable, key=place.__getitem__)[:MOST_GROUPS])
-    problems = split((group for group in drawable if group in chosen), lambda group: group.problem)
-    parts = [part for problem in problems for part in _divided(problem)]
-    kept = sorted(parts, key=lambda part: min(map(place.__getitem__, part)))[:MOST_PANELS]
-    return [
-        _panel(part, len(problems) > 1, len(parts) > len(problems), colours) for part in parts if part in kept
-    ]
+    problems = split(groups, lambda group: group.problem)
+    for arrange in (_divided, _chunks, lambda problem: _chunks(_best(problem))):
+        parts = [part for problem in problems for part in arrange(problem)]
+        if _within_limits(parts):
+            break
+    while not _within_limits(parts):
+        parts.pop()
+    return [_panel(part, colours) for part in parts]
 
 
 def sheet(
-    count: int, columns: int, colours: Mapping[str, str], marks: Sequence[Line2D] = ()
-) -> tuple[Figure, list[Axes]]:
-    """A grid under a legend of cells, and of `marks`."""
-    handles = [
-        Line2D([], [], color=colour, lw=3, label=clipped(cell, 20)) for cell, colour in colours.items()
-    ]
+    panels: Sequence[Panel], each: int, columns: int, marks: Sequence[Line2D] = ()
+) -> tuple[Figure, list[list[Axes]]]:
+    """`each` axes for every panel, with a legend of cells and `marks` above and one of variants below."""
+    colours = {line.group.cell: line.colour for panel in panels for line in panel.lines}
+    handles = [Line2D([], [], c=colour, lw=3, label=clipped(cell, 20)) for cell, colour in colours.items()]
     handles += marks
     across = {1: 3, 2: 5, 3: 5}.get(columns, 6)
     if sum(len(str(handle.get_label())) + 8 for handle in handles) < 22 * across:
         across = len(handles)
-    figure, axes = grid(count, columns, header=_LEGEND_ROW * -(-len(handles) // across) + 0.02)
+    variants = [_variants(panel.lines, 42 if each == 1 and columns > 2 else 60) for panel in panels]
+    header = _LEGEND_ROW * -(-len(handles) // across) + 0.02
+    figure, axes = grid(each * len(panels), columns, header, footer=_VARIANT_ROW * max(map(len, variants)))
     figure.legend(handles=handles, loc="upper center", ncols=across, borderaxespad=0, columnspacing=1.4)
-    return figure, axes
-
-
-def colours_in(panels: Sequence[Panel]) -> dict[str, str]:
-    return {line.group.cell: line.colour for panel in panels for line in panel.lines}
-
-
-def variant_legend(axes: Axes, lines: Sequence[Line], place: Any) -> None:
-    """Name the lines that their colour does not identify. Cells that share a variant share an entry."""
-    handles = [
-        Line2D(
-            [],
-            [],
-            ls=same[0].dashes,
-            color=same[0].colour if len(same) == 1 else GREY,
-            label=clipped(text, 36),
-        )
-        for same in split(lines, lambda line: (line.variant, line.dashes))
-        if (text := same[0].variant)
-    ]
-    if handles:
-        axes.legend(
-            handles=handles,
-            loc=place,
-            fontsize=6,
-            labelspacing=0.2,
-            handlelength=2.8,
-            frameon=True,
-            edgecolor="none",
-        )
+    for first, entries in zip(axes[::each], variants, strict=True):
+        if entries:
+            width, height = first.bbox.size / figure.dpi
+            corner = (-0.4 / width, -0.38 / height)
+            first.legend(handles=entries, bbox_to_anchor=corner, **_VARIANT_LEGEND)
+    return figure, [axes[start : start + each] for start in range(0, len(axes), each)]
 
 
 def set_title(axes: Axes, *lines: str) -> None:
-    """A title of up to two lines, cut to the width of the axes."""
+    """A title whose lines are cut to the width of the axes."""
     inches = axes.bbox.width / axes.figure.dpi
-    text = "\n".join(
-        clipped(line, int((15 if inches > 1.6 else 17) * (inches + 0.3))) for line in lines if line
-    )
+    text = "\n".join(clipped(line, title_width(inches)) for line in lines if line)
     axes.set_title(text, fontsize=8 if inches > 1.6 else 7)
+
+
+def title_width(inches: float) -> int:
+    """How many characters fit above axes of this width."""
+    return int((15 if inches > 1.6 else 17) * (inches + 0.25))
+
+
+def _variants(lines: Sequence[Line], width: int) -> list[Line2D]:
+    """Entries for the lines that colour does not identify. Cells that share a variant's dashes share one."""
+    entries = []
+    dashed = split(lines, lambda line: line.dashes)
+    by_dashes = all(len({line.variant for line in same}) == 1 for same in dashed)
+    for first, *others in dashed if by_dashes else ([line] for line in lines):
+        if first.variant or len(dashed) > 1:
+            label = clipped(first.variant if others else f"{first.group.cell} {first.variant}", width)
+            entries.append(Line2D([], [], ls=first.dashes, c=GREY if others else first.colour, label=label))
+    return entries
+
+
+def _within_limits(parts: list[list[Group]]) -> bool:
+    return len(parts) <= MOST_PANELS and sum(map(len, parts)) <= MOST_GROUPS
+
+
+def _best(groups: list[Group]) -> list[Group]:
+    cells = split(groups, lambda group: group.cell)
+    each = max(len(DASHES) // len(cells), 1)
+    return [group for same in cells for group in sorted(same, key=lambda group: group.rank)[:each]]
 
 
 def _fits(groups: Sequence[Group]) -> bool:
@@ -113,27 +119,27 @@ def _divided(groups: list[Group]) -> list[list[Group]]:
     options = {key for key in varying(groups) if key.startswith("cell.")}
     # A width that was chosen to match a budget of parameters comes with the cell.
     of_cell = varying(groups) - {key for same in split(groups, lambda g: g.cell) for key in varying(same)}
-    parts = [groups]
-    for apart in ({CELL} | of_cell, options | of_cell):
-        by_setting = split(groups, lambda group: group.label(lambda key: key not in apart))  # noqa: B023
-        if 2 * len(by_setting) <= len(groups):
-            parts = by_setting
-            break
-    chunks: list[list[Group]] = []
-    for part in parts:
-        chunks.append([])
-        for group in part:
-            if not _fits([*chunks[-1], group]):
-                chunks.append([])
-            chunks[-1].append(group)
+    last = set(list(max((group.words for group in groups), key=len))[-1:])
+    for apart in (of_cell, of_cell | options, of_cell | last):
+        parts = split(groups, lambda group: group.label(lambda key: key not in apart))  # noqa: B023
+        if 2 * len(parts) <= len(groups) and all(map(_fits, parts)):
+            return parts
+    return _chunks(groups)
+
+
+def _chunks(groups: list[Group]) -> list[list[Group]]:
+    chunks: list[list[Group]] = [[]]
+    for group in groups:
+        if not _fits([*chunks[-1], group]):
+            chunks.append([])
+        chunks[-1].append(group)
     return chunks
 
 
-def _panel(groups: list[Group], several_problems: bool, divided: bool, colours: Mapping[str, str]) -> Panel:
+def _panel(groups: list[Group], colours: Mapping[str, str]) -> Panel:
     common = set.intersection(*(set(group.words.items()) for group in groups))
     shared = {key for key, _ in common} - {CELL}
     setting = groups[0].label(lambda key: key in shared and not poses_problem(key))
-    heading = [title(groups[0])] if several_problems or not (divided and setting) else []
     variants = [group.label(lambda key: key not in shared and key != CELL) for group in groups]
     order = list(dict.fromkeys(variants))
     lines: list[Line] = []
@@ -146,4 +152,4 @@ def _panel(groups: list[Group], several_problems: bool, divided: bool, colours: 
         lines.append(
             Line(group, colours[group.cell], DASHES[index], width if len(groups) > 1 else 1.4, variant)
         )
-    return Panel([*filter(None, [*heading, setting])], lines)
+    return Panel([*filter(None, [title(groups[0]), setting])], lines)

@@ -31,7 +31,7 @@ _RUN_FILES = {"config.yaml", "result.json", "metrics.csv", FLOW_FILE}
 
 @dataclass(eq=False)
 class Run:
-    """One run's directory. `config` has dotted keys; `damage` has a line for each file that was not read."""
+    """One run's directory. `config` and `result` have dotted keys; `damage` has a line for each bad file."""
 
     path: Path
     status: str = "not started"
@@ -52,7 +52,8 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: _number(value) for name, value in flattened(self.result.get("metrics")).items()}
+        entries = (key.partition("metrics.") for key in self.result)
+        return {name: self.number(f"metrics.{name}") for before, _, name in entries if not before}
 
     @property
     def solved(self) -> bool:
@@ -107,12 +108,12 @@ def read_runs(dirs: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def flattened(tree: object, prefix: str = "") -> dict[str, Any]:
+def _flattened(tree: object, prefix: str = "") -> dict[str, Any]:
     """Nested mappings as one with dotted keys. Values that cannot be compared or hashed become text."""
     flat: dict[str, Any] = {}
     for key, value in tree.items() if isinstance(tree, Mapping) else ():
         if isinstance(value, Mapping):
-            flat |= flattened(value, f"{prefix}{key}.")
+            flat |= _flattened(value, f"{prefix}{key}.")
         else:
             plain = isinstance(value, str | int | float | None) and value == value
             flat[f"{prefix}{key}"] = value if plain else str(value)
@@ -165,11 +166,11 @@ def _read_result(path: Path) -> dict[str, Any]:
         raise ValueError(f"its format {result['format']} is newer than {FORMAT}; upgrade longlag")
     if not isinstance(result, dict) or not isinstance(result.get("status"), str):
         raise ValueError("it has no status")
-    return result
+    return _flattened(result)
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    config = flattened(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    config = _flattened(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
     if not config:
         raise ValueError("it has no keys")
     return config

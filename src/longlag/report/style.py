@@ -80,14 +80,19 @@ def axes_at(figure: Figure, left: float, top: float, width: float, height: float
     return axes
 
 
-def grid(count: int, columns: int, header: float = 0.0) -> tuple[Figure, list[Axes]]:
-    """A figure of `count` axes, a page wide up to three columns, under `header` free inches."""
+def grid(count: int, columns: int, header: float = 0.0, footer: float = 0.0) -> tuple[Figure, list[Axes]]:
+    """A figure of `count` axes, a page wide up to three columns.
+
+    `header` inches stay free above the first row, and `footer` inches below every row.
+    """
     width = max(7.0 / columns, 2.3) if columns > 1 else 4.6
     height = 2.35 if columns < 3 else 2.1
-    figure = Figure((width * columns, header + height * -(-count // columns)))
+    figure = Figure((width * columns, header + (height + footer) * -(-count // columns)))
     places = (divmod(index, columns) for index in range(count))
     return figure, [
-        axes_at(figure, column * width + 0.65, header + row * height + 0.36, width - 0.8, height - 0.8)
+        axes_at(
+            figure, column * width + 0.65, header + row * (height + footer) + 0.36, width - 0.8, height - 0.8
+        )
         for row, column in places
     ]
 

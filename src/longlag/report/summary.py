@@ -89,6 +89,8 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
     keys = sorted({key for group in groups for key in group.differs} - {CELL, TASK})
     tests = [estimates(group) for group in groups]
     metrics = list(dict.fromkeys(name for test in tests for name in test))
+    entries = {key for group in groups for run in group.runs for key in run.result}
+    baselines = sorted(key for key in entries if key.startswith("baseline_metrics."))
     rows = []
     for group, test in zip(groups, tests, strict=True):
         outcomes = Counter(run.outcome for run in group.runs)
@@ -110,14 +112,16 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
                 f"{name}_high": mean + margin,
                 f"{name}_n": seeds,
             }
-        row |= {key: typical(group, key) for key in ("baseline", "parameters", "steps", "seconds")}
+        row["baseline"] = typical(group, "baseline")
+        row |= {key.replace("_metrics.", "/", 1): typical(group, key) for key in baselines}
+        row |= {key: typical(group, key) for key in ("hidden_size", "parameters", "steps", "seconds")}
         lag, *moments = reach(group) or (None,) * 4
         row["far_lag"] = lag
         row |= {
             f"log10_gradient_{when}": value for when, value in zip(Reach._fields[1:], moments, strict=True)
         }
         row |= {key: last_logged(group, f"gradient_flow/{key}") for key in ("horizon", "decay_per_step")}
-        for key in ("steps_to_solve", "parameters", "steps", "horizon"):
+        for key in ("steps_to_solve", "hidden_size", "parameters", "steps", "horizon"):
             row[key] = int(row[key]) if row[key].is_integer() else row[key]
         rows.append({key: value if value == value else None for key, value in row.items()})
     return rows

@@ -39,6 +39,7 @@ def _cells(row: Row, gradient: str, brief: bool) -> dict[str, str]:
         "group": f"{row['group']} {BEST_MARK}" if row["best_lr"] else row["group"],
         "runs": str(row["tried"]) if row["solved"] is None else ABSENT,
         "solved": ABSENT if row["solved"] is None else f"{row['solved']}/{row['tried']}",
+        "not finished": ", ".join(f"{row[kind]} {kind}" for kind in OUTCOMES[1:] if row[kind]) or ABSENT,
         "steps to solve": number(row["steps_to_solve"]),
         "seconds to solve": number(row["seconds_to_solve"]),
         "val loss": ABSENT if brief and row["best_lr"] is None else number(row["val/loss"]),
@@ -52,9 +53,14 @@ def _cells(row: Row, gradient: str, brief: bool) -> dict[str, str]:
             )
         if name == "test/loss" or (name == "baseline" and "test/loss" not in row):
             cells["baseline"] = number(row["baseline"])
+        elif (
+            name.startswith("test/")
+            and (baseline := row.get(name.replace("test", "baseline", 1))) is not None
+        ):
+            cells[name.replace("test/", "baseline ", 1).replace("_", " ")] = number(baseline)
+    cells["width"] = ABSENT if brief else number(row["hidden_size"])
     cells["params" if brief else "parameters"] = number(row["parameters"])
     moments = [power(row[f"log10_gradient_{when}"]) for when in ("before", "after")]
     heading = gradient if brief else f"{gradient}, before → after training"
     cells[heading] = ABSENT if row["far_lag"] is None else " → ".join(moments)
-    cells["not finished"] = ", ".join(f"{row[kind]} {kind}" for kind in OUTCOMES[1:] if row[kind]) or ABSENT
     return cells

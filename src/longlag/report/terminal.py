@@ -13,8 +13,8 @@ from longlag.report.findings import Finding
 from longlag.report.table import BEST_MARK, Row, display_table
 from longlag.report.wording import printable
 
-_MOST_EXPLAINED, _MOST_NOTES, _NAME_WIDTH = 3, 10, 40
-_SPARE = ("gradient", "val loss", "seconds", "params")
+_MOST_EXPLAINED, _MOST_NOTES, _NAME_WIDTH = 4, 10, 40
+_SPARE = ("gradient", "val loss", "baseline ", "seconds", "params")
 
 
 def print_report(rows: Sequence[Row], found: Sequence[Finding], notes: Sequence[str], closing: str) -> None:

@@ -1,0 +1,107 @@
+"""Groups, their names, and the numbers that sum them up."""
+
+import itertools
+
+import pytest
+from report.fake_runs import write_run
+
+from longlag import load_runs
+
+
+@pytest.fixture
+def summary(tmp_path):
+    def build(*runs):
+        for index, options in enumerate(runs):
+            write_run(tmp_path / str(index), **{"seed": index, "slope": None} | options)
+        return load_runs(tmp_path).summary.set_index("group")
+
+    return build
+
+
+def test_cells_are_named_without_the_options_that_come_with_them(summary):
+    table = summary(
+        {"cell": "rnn", "config": {"cell.nonlinearity": "tanh"}},
+        {"cell": "gru", "config": {"cell.chrono": 100}},
+        {"cell": "gru", "config": {"cell.chrono": 100, "cells.lstm": {"chrono": 5}}},
+        {"cell": "lstm", "config": {"cell.chrono": 100}},
+        {"cell": "lstm", "config": {"cell.chrono": None}},
+    )
+    assert table["tried"].to_dict() == {"gru": 2, "lstm chrono=100": 1, "lstm chrono=null": 1, "rnn": 1}
+
+
+def test_names_hold_what_differs_and_sort_by_number(summary):
+    table = summary({"length": 1000}, {"length": 200}, {"length": 200, "lr": 0.010004}, {"task": "copy"})
+    assert list(table.index) == [
+        "gru adding length=200 lr=0.01",
+        "gru adding length=200 lr=0.010004",
+        "gru adding length=1000 lr=0.01",
+        "gru copy lr=0.01",
+    ]
+    assert table["task.length"].tolist() == [200, 200, 1000, 20]
+
+
+def test_keys_with_one_ending_keep_their_prefix(summary):
+    table = summary(*({"config": {"cell.dropout": p, "model.dropout": [p]}} for p in (0, 1)))
+    assert list(table.index) == [
+        "gru cell.dropout=0 model.dropout=[0]",
+        "gru cell.dropout=1 model.dropout=[1]",
+    ]
+
+
+def test_an_edited_cell_is_not_pooled_with_its_old_self(summary):
+    table = summary(*({"result": {"source_hash": digest}} for digest in ("a" * 64, "a" * 64, "b" * 64, None)))
+    assert table["tried"].to_dict() == {"gru source=aaaaaaaa": 3, "gru source=bbbbbbbb": 1}
+
+
+def test_numbers_of_a_group(summary):
+    row = summary(
+        {"solved_at": 0, "test": 1.0},
+        {"solved_at": 50, "test": 2.0},
+        {"solved_at": 400, "test": 6.0},
+        {"status": "diverged", "result": {"metrics": {"test/loss": 99.0}}},
+        {"status": "failed"},
+    ).loc["gru"]
+    assert row[["solved", "tried", "steps_to_solve", "seconds_to_solve"]].tolist() == [3, 5, 50, 0.5]
+    margin = 4.302653 * (7 / 3) ** 0.5  # Student's t at two degrees of freedom, and a variance of 7
+    interval = row[["test/loss_low", "test/loss", "test/loss_high", "test/loss_n"]].tolist()
+    assert interval == pytest.approx([3 - margin, 3, 3 + margin, 3])
+    assert row[["parameters", "baseline"]].tolist() == [1234, 1 / 6]
+
+
+def test_one_seed_has_no_interval_and_a_task_without_a_criterion_no_count(summary):
+    table = summary({"task": "music", "result": {"solved": None}}, {})
+    assert table["test/loss_low"].isna().all()
+    assert table["solved"].isna().to_dict() == {"gru adding": False, "gru music": True}
+
+
+def test_the_best_rate_is_chosen_by_validation_for_each_cell_and_length(summary):
+    best = {("gru", 20): 0.1, ("gru", 40): 0.01, ("rnn", 20): 0.001, ("rnn", 40): 0.1}
+    runs = [
+        {
+            "cell": cell,
+            "length": length,
+            "lr": lr,
+            "val": 1 if lr == rate else 2,
+            "test": 5 if lr == rate else 0,
+        }
+        for ((cell, length), rate), lr in itertools.product(best.items(), (0.001, 0.01, 0.1))
+    ]
+    marked = summary(*runs).query("best_lr")
+    assert marked.set_index(["cell", "task.length"])["optimizer.lr"].to_dict() == best
+
+
+def test_a_lucky_seed_does_not_make_a_diverging_rate_the_best(summary):
+    wild = [{"lr": 1.0, "val": 0.01}, {"lr": 1.0, "status": "diverged"}, {"lr": 1.0, "status": "diverged"}]
+    table = summary(*wild, {"lr": 0.1, "val": 0.15}, {"lr": 0.5, "status": "running", "val": 0.001})
+    assert table["best_lr"].to_dict() == {"gru lr=0.1": True, "gru lr=0.5": False, "gru lr=1": False}
+
+
+def test_no_rate_is_marked_where_none_was_swept(summary):
+    assert summary({"cell": "gru", "lr": 0.1}, {"cell": "rnn", "lr": 0.01})["best_lr"].isna().all()
+
+
+def test_the_gradient_at_the_longest_lag(summary):
+    row = summary(*({"slope": (s, 0.1), "length": 11} for s in (-150, -2, -1))).loc["gru"]
+    assert row[["far_lag", "log10_gradient_before", "log10_gradient_after"]].tolist() == pytest.approx(
+        [10, -20, 1]
+    )
