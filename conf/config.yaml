@@ -1,0 +1,76 @@
+defaults:
+  - open_sections # lets longlag name a misspelt key and its valid choices
+  - cell: lstm # `longlag list` shows the cells, tasks and their options
+  - task: adding
+  - optimizer: adam
+  - trainer: default
+  - logger: wandb
+  - _self_
+  - experiment: null
+  - override hydra/job_logging: none
+
+seed: 0
+engine: auto # auto, fused or eager
+threads: null # torch's threads; null is every core, or this job's share of them
+cells: {} # cells.<name>.<option> applies only when that cell is selected
+test_lengths: [] # also test the best checkpoint at these lengths
+
+model:
+  hidden_size: 64
+  parameter_budget: null # replaces hidden_size with the width that comes nearest to this many parameters
+  num_layers: 1
+  dropout: 0.0 # between layers
+  output_dropout: 0.0 # before the read-out
+  embedding_size: null # for integer inputs; null is the hidden size
+  embedding_std: 1.0 # of the initial embeddings
+  embedding_dropout: 0.0
+
+training:
+  weight_noise: 0.0 # standard deviation, drawn anew for each batch
+  truncate: null # backpropagate through at most this many steps; the state is still carried
+  regulariser: 0.0 # the weight, alpha, of Pascanu's norm-preserving regulariser
+  patience: null # stop after this many validations without a better loss
+  stop_after_solved: null # stop this many steps after the task is first solved
+
+probe:
+  enabled: true
+  every: null # steps between probes; null is 100 at first, and ever more as the run goes on
+  batch_size: 16
+  diagnostics: [] # any of gates, lyapunov, inputs, weights
+
+hydra:
+  run:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: ${hydra.run.dir}
+  output_subdir: null # Hydra would write there before longlag has checked whose directory it is
+  job:
+    name: longlag
+    chdir: false
+  hydra_logging:
+    root:
+      level: WARNING
+  callbacks:
+    sweep:
+      _target_: longlag.cli.sweep.SweepGuard
+  help:
+    template: |
+      longlag trains recurrent cells on long-range tasks and measures their gradient at every timestep.
+
+        longlag cell=lstm task=adding task.length=200    train one model
+        longlag -m cell=rnn,gru,lstm seed=0,1,2          sweep, and report
+        longlag experiment=quickstart                    run a named study
+        longlag list                                     cells, tasks and experiments, with their options
+        longlag report DIR...                            compare runs
+        longlag probe RUN_DIR                            explain a trained model's gradient
+        longlag check CELL                               test a cell of your own
+        longlag predict RUN_DIR FILE                     apply a trained model
+
+      Running a command again with the same hydra.run.dir or hydra.sweep.dir continues it.
+
+      == Groups: choose with group=name ==
+      $APP_CONFIG_GROUPS
+
+      == Keys: set with key=value ==
+      $CONFIG
+      --hydra-help lists Hydra's own flags.

@@ -1,0 +1,121 @@
+"""Plugins as Hydra's config groups, and a composed config as a checked one."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.errors import MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from longlag.errors import LonglagError, unknown
+from longlag.options import checked_options
+from longlag.registry import Plugin, cells, tasks
+from longlag.training.config import Config
+
+SECTIONS = ("cell", "cells", "task", "model", "optimizer", "training", "probe", "trainer", "logger")
+
+
+def store_groups() -> None:
+    """Make every plugin a choice of `cell=` or `task=`, with its options at their defaults."""
+    OmegaConf.register_new_resolver("by_cell", _by_cell, replace=True)
+    store = ConfigStore.instance()
+    # An open section takes any key without `+`. `resolve` then checks it, and can name the valid ones.
+    sections = OmegaConf.create({name: {} for name in SECTIONS})
+    for name in SECTIONS:
+        OmegaConf.set_struct(sections[name], False)
+    store.store("open_sections", sections, package="_global_")
+    for registry in (cells, tasks):
+        store.repo.pop(registry.kind, None)
+        for name, plugin in registry.all().items():
+            if "name" in plugin.options:
+                raise LonglagError(f"The {plugin.kind} {name!r} cannot have an option `name`. Rename it.")
+            store.store(name, {"name": name, **defaults_of(plugin)}, group=plugin.kind)
+
+
+def defaults_of(plugin: Plugin[Any]) -> dict[str, Any]:
+    """The defaults that YAML can hold. Any other is left to the constructor."""
+    return {
+        name: list(option.default) if isinstance(option.default, tuple) else option.default
+        for name, option in plugin.options.items()
+        if _is_plain(option.default)
+    }
+
+
+def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
+    """The config of one job, with `cells.<name>` merged into `cell` and every name and type checked."""
+    try:
+        values: Any = {
+            key: OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(node := composed[key])
+            else node
+            for key in composed
+            if key != "hydra"
+        }
+    except OmegaConfBaseException as error:
+        raise LonglagError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    by_cell = values.pop("cells")
+    values = Config.parse(values).model_dump()
+    known = cells.all()
+    for name, options in by_cell.items():
+        if name not in known:
+            raise unknown("cell in cells.<name>:", name, known)
+        if not isinstance(options, dict):
+            raise LonglagError(f"Write cells.{name}.<option>=<value>; got cells.{name}={options!r}.")
+        _checked(known[name], options, partial=True)
+    # The specific key wins, unless only the general one was typed on the command line.
+    typed = {override.partition("=")[0].lstrip("+") for override in overrides}
+    name = values["cell"]["name"]
+    for option, value in by_cell.get(name, {}).items():
+        if f"cell.{option}" not in typed or f"cells.{name}.{option}" in typed:
+            values["cell"][option] = value
+    for registry in (cells, tasks):
+        options = values[registry.kind]
+        name = options.pop("name")
+        values[registry.kind] = {"name": name, **_checked(registry[name], options)}
+    if values["model"]["parameter_budget"]:
+        values["model"]["hidden_size"] = None
+    return Config.parse(values)
+
+
+def explained(error: Exception) -> LonglagError:
+    """One of Hydra's errors, as a short message with the valid choices."""
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        return unknown(group, name, error.options)
+    if found := re.match(r"Could not override '(?!hydra[./])([^'.]+)", str(error)):
+        return unknown("key", found[1], [*Config.model_fields, "cells", "experiment"])
+    lines = str(error).partition("Config search path")[0].strip().splitlines()
+    cause = str(error.__cause__ or "").splitlines()[:1]
+    return LonglagError(" ".join(line.strip() for line in lines + cause))
+
+
+def _by_cell(values: DictConfig, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """`${by_cell:{rnn:100,lstm:36},64}` is the value for the selected cell."""
+    return values.get(_root_.cell.name, otherwise)
+
+
+def _checked(plugin: Plugin[Any], options: dict[str, Any], partial: bool = False) -> dict[str, Any]:
+    declared = plugin.options
+    if partial:
+        declared = {
+            name: option.replace(default=None) if option.default is inspect.Parameter.empty else option
+            for name, option in declared.items()
+        }
+    defaults = defaults_of(plugin)
+    # A default passes as it is, even where its annotation disagrees.
+    given = {k: v for k, v in options.items() if k not in defaults or repr(v) != repr(defaults[k])}
+    converted = checked_options(f"{plugin.kind} {plugin.name!r}", declared, given)
+    return options | {
+        name: value
+        for name, value in converted.items()
+        if isinstance(value, str | int | float) and _is_plain(value)
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (str, int, float, bool)

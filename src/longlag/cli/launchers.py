@@ -1,0 +1,39 @@
+"""What a job needs from the launcher that runs it."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from functools import cache
+from typing import Any
+
+from hydra.conf import HydraConf
+
+
+def prepare_worker(runtime: HydraConf) -> dict[str, Any]:
+    """The job's share of the cores, and whether it has the terminal to itself for a progress bar."""
+    launcher = runtime.launcher
+    if "submitit" in launcher._target_:
+        return {"threads": launcher.cpus_per_task or 1}
+    if "joblib" in launcher._target_:
+        import joblib
+
+        workers = joblib.effective_n_jobs(launcher.n_jobs)
+        if multiprocessing.parent_process() is not None:
+            _end_with_parent()
+            return {"threads": max(joblib.cpu_count() // workers, 1), "bar": False}
+    return {}
+
+
+@cache
+def _end_with_parent() -> None:
+    """After a kill -9 of the sweep, a worker would train on and keep its run locked."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,190 @@
+"""Before a sweep: check every job and claim its directory. After it: the summary and the report."""
+
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, open_dict
+
+from longlag.cli.compose import explained, resolve
+from longlag.errors import LonglagError
+from longlag.training.config import Config
+from longlag.training.directory import RunDirectory, locked
+from longlag.training.job import check_directory
+from longlag.training.setup import arithmetic, set_up
+
+
+@dataclass
+class Sweep:
+    """The sweep that this process leads. `jobs` is empty if the sweeper decides on them as it goes."""
+
+    locks: ExitStack = field(default_factory=ExitStack)
+    path: Path | None = None
+    jobs: list[Path] = field(default_factory=list)
+
+
+_sweeps: list[Sweep] = []
+
+
+class SweepGuard(Callback):
+    """Hydra calls this before it writes or launches anything."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        try:
+            _begin(_sweeps[-1], config)
+        except Exception as error:
+            # Hydra turns any other exception of a callback into a warning, and goes on.
+            known = isinstance(error, LonglagError | HydraException | OSError)
+            raise SystemExit(explained(error) if known else error) from error
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """If a sweep runs inside, end it with its report, and exit with an error if one of its jobs failed."""
+    sweep = Sweep()
+    _sweeps.append(sweep)
+    try:
+        with sweep.locks:
+            try:
+                yield
+            except Exception:
+                _finish(sweep)
+                raise
+            except BaseException:
+                if sweep.path:
+                    _summarise(sweep.path, sweep.jobs)
+                raise
+            if _finish(sweep)["failed"]:
+                sys.exit(1)
+    finally:
+        _sweeps.pop()
+
+
+def _begin(sweep: Sweep, master: DictConfig) -> None:
+    path = Path(master.hydra.sweep.dir)
+    jobs = (
+        dict(_planned_jobs(master, path)) if master.hydra.sweeper._target_.endswith(".BasicSweeper") else {}
+    )
+    configs = list(jobs.values()) or [resolve(master, [])]
+    if any(config.trainer.distributed for config in configs):
+        raise LonglagError(
+            "A sweep cannot use DDP: each process would start the whole sweep again. Run each job by itself "
+            "without -m, or keep trainer.devices=1 and run the jobs side by side with hydra/launcher=joblib."
+        )
+    if jobs:
+        _check_some_job_can_start(configs)
+    sweep.locks.enter_context(locked(path))
+    for job, config in jobs.items():
+        check_directory(config, RunDirectory(job))
+    for job, config in jobs.items():
+        if not (job / "config.yaml").exists():  # so that the report counts jobs that never start
+            RunDirectory(job).write_config(config)
+    sweep.path, sweep.jobs = path, list(jobs)
+
+
+def _planned_jobs(master: DictConfig, path: Path) -> Iterator[tuple[Path, Config]]:
+    loader = GlobalHydra.instance().config_loader()
+    composer = loader.load_sweep_config = ComposeOnce(loader)  # type: ignore[method-assign]
+    words = [f"{key}={value}" for key, value in (master.hydra.sweeper.params or {}).items()]
+    parsed = OverridesParser.create(loader).parse_overrides([*words, *master.hydra.overrides.task])
+    seen = set()
+    for number, overrides in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
+        composed = composer(master, overrides)
+        with open_dict(composed):
+            composed.hydra.job.id = composed.hydra.job.num = number
+        HydraConfig.instance().set_config(composed)
+        job = path / str(composed.hydra.sweep.subdir)
+        if job in seen:
+            raise LonglagError(f"Two jobs would share {job}. Make hydra.sweep.subdir differ between jobs.")
+        seen.add(job)
+        yield job, resolve(composed, overrides)
+
+
+class ComposeOnce:
+    """Stands in for the loader's `load_sweep_config`, which takes longer than a short job trains.
+
+    Hydra asks for each job's config twice, and the checks here ask once more.
+    """
+
+    def __init__(self, loader: ConfigLoader) -> None:
+        self.loader = loader
+        self.composed: dict[tuple[str, ...], bytes] = {}
+
+    def __call__(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        key = tuple(sweep_overrides)
+        if key in self.composed:
+            return pickle.loads(self.composed[key])
+        composed = type(self.loader).load_sweep_config(self.loader, master_config, sweep_overrides)
+        self.composed[key] = pickle.dumps(composed)
+        return composed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"loader": self.loader, "composed": {}}  # a worker is not sent every job's config
+
+
+def _check_some_job_can_start(configs: list[Config]) -> None:
+    """Say once what would otherwise fail every job, such as a missing file."""
+    errors = []
+    for config in configs:
+        try:
+            with arithmetic():
+                set_up(config)
+        except LonglagError as error:
+            errors.append(error)
+        except Exception:  # the job will meet this again, and keep its traceback
+            return
+        else:
+            return
+    raise errors[0]
+
+
+def _finish(sweep: Sweep) -> Counter[str]:
+    if sweep.path is None:
+        return Counter()
+    if any(sweep.path.glob("**/config.yaml")):
+        from longlag.report import write_report
+
+        _settle(sweep.path, sweep.jobs)
+        write_report([sweep.path])
+    return _summarise(sweep.path, sweep.jobs)
+
+
+def _settle(path: Path, jobs: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Each job's result. One that says `running` and has no process was killed, by a launcher or the system."""
+    results = {}
+    for job in jobs or sorted(
+        file.parent for file in path.glob("**/config.yaml") if "wandb" not in file.relative_to(path).parts
+    ):
+        directory = RunDirectory(job)
+        results[job] = directory.result()
+        if results[job].get("status") == "running":
+            with suppress(LonglagError, OSError), locked(job):
+                results[job] = result = directory.result()
+                if result["status"] == "running":
+                    result["status"] = "interrupted"
+                    directory.write_result(result)
+    return results
+
+
+def _summarise(path: Path, jobs: list[Path]) -> Counter[str]:
+    results = _settle(path, jobs)
+    counts = Counter(result.get("status", "not started") for result in results.values())
+    print(f"{len(results)} jobs in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
+    for job, result in results.items():
+        if result.get("error"):
+            print(f"  {job} {result['status']}: {result['error']}")
+    if counts.keys() - {"finished", "diverged"}:
+        print(f"To go on, run the same command with hydra.sweep.dir={path}")
+    return counts

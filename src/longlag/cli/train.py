@@ -1,0 +1,63 @@
+"""The Hydra app: `longlag cell=... task=...`, and `longlag -m ...`."""
+
+import math
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from longlag.errors import LonglagError
+from longlag.training.signals import Interrupted, interruptible
+from longlag.training.startup import importing
+
+with importing("torch"):
+    import hydra
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.errors import HydraException
+    from hydra.types import RunMode
+    from omegaconf import DictConfig
+
+    from longlag.cli import launchers, sweep
+    from longlag.cli.compose import explained, resolve, store_groups
+    from longlag.training.job import run_job
+
+
+def job(composed: DictConfig) -> float:
+    """Run one job, here or in a launcher's worker. Returns its best validation loss, for sweepers."""
+    runtime = HydraConfig.get()
+    config, path = resolve(composed, runtime.overrides.task), Path(runtime.runtime.output_dir)
+    if runtime.mode == RunMode.MULTIRUN:
+        group = Path(runtime.sweep.dir).absolute().name
+        result = run_job(config, path, group, **launchers.prepare_worker(runtime))
+    else:
+        result = run_job(config, path)
+        if result["status"] == "failed":
+            sys.exit(1)
+    return result["metrics"]["val/loss"] if result["status"] == "finished" else math.inf
+
+
+def main(argv: list[str]) -> int:
+    store_groups()
+    if Path("conf").is_dir() and not any(word.startswith(("--config-dir", "-cd")) for word in argv):
+        argv = ["--config-dir=conf", *argv]
+    app = hydra.main(config_path="pkg://longlag.conf", config_name="config", version_base="1.3")(job)
+    # Hydra reads its arguments from sys.argv, and prints errors itself unless this variable is set.
+    with (
+        mock.patch.object(sys, "argv", [sys.argv[0], *argv]),
+        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+    ):
+        try:
+            with interruptible(), sweep.reported():
+                app()
+        except HydraException as error:
+            raise explained(error) from None
+        except Interrupted as interrupted:
+            # Lightning kills the first process of a distributed run if another one exits with an error.
+            return 0 if int(os.environ.get("LOCAL_RANK", 0)) else 128 + interrupted.number
+        except OSError as error:
+            raise LonglagError(str(error)) from error
+        except SystemExit as stop:
+            if isinstance(stop.code, LonglagError):
+                raise stop.code from None
+            return int(stop.code or 0)
+    return 0

@@ -1,0 +1,130 @@
+"""A run's directory: who may write there, and writes that leave either the old file or the new one."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+import yaml
+
+from longlag.errors import LonglagError
+from longlag.training.config import Config
+
+FORMAT = 1
+"""The version of result.json, task.json and the checkpoints."""
+LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a directory against other processes. The system frees it if this one dies."""
+    lock = filelock.FileLock(path / ".lock", blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise LonglagError(
+            f"{path} is in use by another longlag process. Wait for it, or choose another directory."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class RunDirectory:
+    """The files of one run. Of a distributed run's processes, only the first `writes`."""
+
+    def __init__(self, path: Path, writes: bool = True) -> None:
+        self.path = path
+        self.writes = writes
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.ckpt"
+
+    def write(self, name: str | Path, content: str | Callable[[BinaryIO], object]) -> None:
+        """Replace a file with a text, or with what a function writes."""
+        if not self.writes:
+            return
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.partial")
+        try:
+            with partial.open("wb") as file:
+                if isinstance(content, str):
+                    file.write(content.encode())
+                else:
+                    content(file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_json(self, name: str, values: dict[str, Any]) -> None:
+        self.write(name, json.dumps({"format": FORMAT, **values}, indent=2, allow_nan=False) + "\n")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's values, or none if there is no such file."""
+        path = self.path / name
+        try:
+            return check_format(json.loads(path.read_bytes()), path) if path.is_file() else {}
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise LonglagError(f"{path} is damaged: {error}") from None
+
+    def result(self) -> dict[str, Any]:
+        return self.read_json("result.json")
+
+    def write_result(self, result: dict[str, Any]) -> None:
+        self.write_json("result.json", _finite(result))
+
+    def config(self) -> Config | None:
+        path = self.path / "config.yaml"
+        try:
+            return Config.parse(yaml.safe_load(path.read_bytes())) if path.is_file() else None
+        except (LonglagError, yaml.YAMLError) as error:
+            raise LonglagError(f"{path} is not the config of a longlag run: {error}") from None
+
+    def write_config(self, config: Config) -> None:
+        self.write("config.yaml", yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True))
+
+    def check_continues(self, config: Config) -> None:
+        """Raise unless the directory is free for `config`, or holds the same run with limits no higher."""
+        stored = self.config()
+        failed_at_once = self.result().get("status") == "failed" and not self.checkpoint("last").exists()
+        if stored is None or failed_at_once:
+            return
+        old, new = stored.flat(), config.flat()
+        changes = [
+            f"{key} is {old.get(key)!r} there and {new.get(key)!r} now"
+            for key in old | new
+            if old.get(key) != new.get(key) and not (key in LIMITS and _limit(new[key]) > _limit(old[key]))
+        ]
+        if changes:
+            raise LonglagError(
+                f"{self.path} holds a run with another config: {'; '.join(changes)}. "
+                "Choose another directory. Only raising trainer.max_steps or max_epochs continues a run."
+            )
+
+
+def check_format(values: Any, path: Path) -> dict[str, Any]:
+    """`values`, if this version of longlag can read them."""
+    if not isinstance(values, dict) or not isinstance(values.get("format"), int):
+        raise LonglagError(f"{path} was not written by longlag.")
+    if values["format"] > FORMAT:
+        raise LonglagError(f"{path} was written by a later version of longlag. Upgrade to open it.")
+    return values
+
+
+def _limit(value: int | None) -> float:
+    return math.inf if value is None or value < 0 else value
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

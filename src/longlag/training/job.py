@@ -1,0 +1,126 @@
+"""One job: skip it, continue it or start it, and leave its status behind whatever happens."""
+
+import gc
+import sys
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from longlag.errors import LonglagError
+from longlag.registry import cells, make_task, tasks
+from longlag.training.config import Config
+from longlag.training.directory import RunDirectory, locked
+from longlag.training.result import closing_line, new_result, source_hashes, title_of
+from longlag.training.setup import arithmetic, set_up
+from longlag.training.signals import interruptible
+from longlag.training.startup import importing
+
+
+def run_job(
+    config: Config, path: Path, group: str | None = None, threads: int | None = None, bar: bool = True
+) -> dict[str, Any]:
+    """Bring the run in `path` to its end, and return what its result.json then holds.
+
+    Raises if the directory is not this run's to write. Any later error makes the run `failed`.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(interruptible())
+        stack.enter_context(arithmetic(config.threads or threads))
+        directory = RunDirectory(path.absolute(), writes=_is_first_process(config))
+        if directory.writes:
+            stack.enter_context(locked(path))
+        check_directory(config, directory)
+        result = earlier = directory.result()
+        done = earlier.get("status") in ("finished", "diverged") and directory.config() == config
+        if earlier.get("steps") and any(earlier[k] != v for k, v in source_hashes(config).items()):
+            print(f"note: the source of the cell or the task has changed since {path} ran.", file=sys.stderr)
+        if not done:
+            result = new_result(config, earlier)
+            if earlier:  # first, or a kill would leave a raised limit beside the status `finished`
+                directory.write_result(result)
+            directory.write_config(config)
+            _attempt(config, directory, result, group, bar)
+            gc.collect()  # Lightning's objects refer to each other, so a finished model would linger
+    if directory.writes:
+        line = closing_line(result, directory.path) + (" (done earlier)" if done else "")
+        print(line, file=sys.stderr if result["status"] == "failed" else sys.stdout, flush=True)
+    return result
+
+
+def check_directory(config: Config, directory: RunDirectory) -> None:
+    """Raise if the directory holds a run with another config, or one that was trained on other data."""
+    directory.check_continues(config)
+    stored = directory.read_json("task.json").get("fingerprint")
+    if stored is None or not directory.checkpoint("last").exists():
+        return
+    if make_task(config.task.name, **config.task.options).fingerprint() != stored:
+        raise LonglagError(
+            f"The data of task {config.task.name!r} has changed since the run in {directory.path} began. "
+            "Choose another directory."
+        )
+
+
+def _attempt(
+    config: Config, directory: RunDirectory, result: dict[str, Any], group: str | None, bar: bool
+) -> None:
+    fit = None
+    try:
+        directory.write_result(result)
+        if directory.writes:
+            (directory.path / "traceback.txt").unlink(missing_ok=True)
+        task, _, model = setup = set_up(config)
+        directory.write_json("task.json", {"fingerprint": task.fingerprint(), "fitted": task.fitted})
+        result.update(
+            hidden_size=model.sizes.hidden_size,
+            parameters=model.count_parameters(),
+            headline=task.headline,
+            baseline=float(task.baseline()),
+            baseline_metrics={name: float(value) for name, value in task.baseline_metrics().items()},
+        )
+        with importing("pytorch_lightning"):
+            from longlag.training.fit import Fit
+        fit = Fit(config, setup, directory, result, bar)
+        fit.run(group)
+    except Exception as error:
+        result.update(status="failed", error=_one_line(error, config))
+        with suppress(OSError):  # a full disk
+            directory.write("traceback.txt", traceback.format_exc())
+        if config.trainer.distributed and not directory.writes:
+            raise  # this process must die, or the others would wait for it
+    except BaseException:
+        result["status"] = "interrupted"
+        if directory.writes:
+            where = f"hydra.{'sweep' if group else 'run'}.dir={directory.path.parent if group else directory.path}"
+            print(f"{title_of(result)} interrupted. To go on, run it again with {where}", file=sys.stderr)
+        raise
+    finally:
+        # wandb first: a run that is killed in between is then resumed, and its wandb run made whole.
+        try:
+            if fit and fit.tracker:
+                fit.tracker.finish(result)
+        except Exception as error:
+            result.update(status="failed", error=result["error"] or _one_line(error, config))
+        try:
+            directory.write_result(result)
+        except OSError as error:
+            result.update(status="failed", error=result["error"] or _one_line(error, config))
+
+
+def _is_first_process(config: Config) -> bool:
+    if not config.trainer.distributed:
+        return True
+    from longlag.training.fit import make_trainer
+
+    return make_trainer(config).is_global_zero
+
+
+def _one_line(error: Exception, config: Config) -> str:
+    """The cause, and the line of the cell or the task that it came from."""
+    message = " ".join(str(error).split())[:500].rstrip(".")
+    if isinstance(error, LonglagError):
+        return f"{message}."
+    plugins = {str(cells[config.cell.name].file), str(tasks[config.task.name].file)}
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in plugins]
+    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {message}{where}."

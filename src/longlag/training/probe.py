@@ -1,0 +1,104 @@
+"""The callback that measures gradient flow on one fixed batch while a model trains."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+
+from longlag.flow.profile import lag_profile, last_scored
+from longlag.task import Batch
+from longlag.training.data import select_rows
+from longlag.training.history import History
+from longlag.training.module import SequenceModule, on_device, step_losses
+
+FIRST_GAP = 100
+
+
+def is_probe_step(step: int, every: int | None) -> bool:
+    """Without `every`, the gap is half the steps so far: 0, 100, 200, 300, 400, 600, 900, 1300 and so on.
+
+    A probe costs as much as dozens of steps. This keeps its share falling without knowing the run's length.
+    """
+    if every:
+        return step % every == 0
+    due = 0
+    while due < step:
+        due += max(due // 2 // FIRST_GAP, 1) * FIRST_GAP
+    return due == step
+
+
+class Probe(pl.Callback):
+    """Logs the lag profile, and the diagnostics that the config names."""
+
+    def __init__(self, module: SequenceModule, history: History) -> None:
+        self.module = module
+        self.history = history
+        self.options = module.config.probe
+
+    def on_train_start(self, trainer: pl.Trainer, _: Any) -> None:
+        if trainer.global_step == 0:
+            self.measure(trainer)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, _: Any, __: Any, ___: Any, batch_idx: int) -> None:
+        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        if stepped and is_probe_step(trainer.global_step, self.options.every):
+            self.measure(trainer)
+
+    def measure(self, trainer: pl.Trainer) -> None:
+        """Probe the weights as they are now, unless this step has been probed."""
+        step, model = trainer.global_step, self.module.model
+        if (
+            not (self.options.enabled and trainer.is_global_zero)
+            or step in self.history.curves["gradient_flow"]
+        ):
+            return
+        batch = on_device(self._batch, self.module.device)
+        targets = batch.targets[torch.arange(len(batch.mask)), last_scored(batch.mask)].unsqueeze(1)
+        weight, bias = model.readout.weight.detach().double(), model.readout.bias.detach().double()
+        with torch.no_grad():
+            x = model.embed(batch.inputs, dropout=False)
+
+        def readout(y: Tensor) -> Tensor:
+            return torch.nn.functional.linear(y, weight, bias)
+
+        def loss(y: Tensor) -> Tensor:
+            wide = targets.double() if targets.is_floating_point() else targets
+            return step_losses(self.module.task, readout(y), wide)
+
+        profile = lag_profile(model.stack, x, batch.mask, loss)
+        scalars = {"decay_per_step": profile.decay_per_step, "horizon": profile.horizon}
+        self.history.log(step, {f"gradient_flow/{name}": value for name, value in scalars.items()})
+        self.history.log_curves("gradient_flow", step, profile.columns())
+        if self.options.diagnostics:
+            from longlag.flow.diagnostics import diagnose
+
+            found = diagnose(
+                self.options.diagnostics, model.stack, x, batch.mask, loss, readout, batch.relevant
+            )
+            self.history.log(step, {f"diagnostics/{name}": value for name, value in found.scalars.items()})
+            if found.curves:
+                self.history.log_curves("diagnostics", step, _columns(found.curves))
+
+    @cached_property
+    def _batch(self) -> Batch:
+        batch = self.module.task.probe_batch(self.module.config.seed)
+        return select_rows(batch, slice(self.options.batch_size))
+
+
+def _columns(curves: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A table with one row for each point of each line."""
+    lines = [
+        ((name, line, curve.x_label, curve.y_label), values)
+        for name, curve in curves.items()
+        for line, values in curve.lines.items()
+    ]
+    labels = np.repeat([labels for labels, _ in lines], [len(values) for _, values in lines], axis=0)
+    return {
+        **dict(zip(("curve", "line", "x_label", "y_label"), labels.T, strict=True)),
+        "x": np.concatenate([np.arange(len(values)) for _, values in lines]),
+        "y": np.concatenate([values for _, values in lines]).astype(np.float64),
+    }
