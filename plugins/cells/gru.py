@@ -38,6 +38,7 @@ class GRU(Cell):
         (h,) = state
         x_r, x_z, x_n = self.input(x).chunk(3, dim=-1)
         h_r, h_z = self.recurrent(h).chunk(2, dim=-1)
-        r, z = torch.sigmoid(x_r + h_r), torch.sigmoid(x_z + h_z)
+        r = self.name_gate("r", torch.sigmoid(x_r + h_r))
+        z = torch.sigmoid(x_z + h_z)
         n = torch.tanh(x_n + self.candidate(r * h))
-        return ((1 - z) * h + z * n,)
+        return (self.name_gate("1-z", 1 - z, retains="h") * h + z * n,)

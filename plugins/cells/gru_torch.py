@@ -36,6 +36,7 @@ class TorchGRU(Cell):
         (h,) = state
         x_r, x_z, x_n = self.input(x).chunk(3, dim=-1)
         h_r, h_z, h_n = self.recurrent(h).chunk(3, dim=-1)
-        r, z = torch.sigmoid(x_r + h_r), torch.sigmoid(x_z + h_z)
+        r = self.name_gate("r", torch.sigmoid(x_r + h_r))
+        z = self.name_gate("z", torch.sigmoid(x_z + h_z), retains="h")
         n = torch.tanh(x_n + r * h_n)
         return ((1 - z) * n + z * h,)

@@ -30,13 +30,13 @@ class LSTM(Cell):
         self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
         longlag.init.default_(self)
         longlag.init.recurrent_(self.recurrent.weight, init, gain)
-        b_i, b_f, _, _ = self.input.bias.detach().chunk(4)
-        b_f.copy_(longlag.init.keep_bias(hidden_size, forget_bias, chrono))
-        if chrono is not None:
-            b_i.copy_(-b_f)
+        longlag.init.lstm_bias_(self.input.bias, forget_bias, chrono)
 
     def step(self, x: Tensor, state: State) -> State:
         h, c = state
         i, f, g, o = (self.input(x) + self.recurrent(h)).chunk(4, dim=-1)
-        c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
-        return torch.sigmoid(o) * torch.tanh(c), c
+        i = self.name_gate("i", torch.sigmoid(i))
+        f = self.name_gate("f", torch.sigmoid(f), retains="c")
+        o = self.name_gate("o", torch.sigmoid(o))
+        c = f * c + i * torch.tanh(g)
+        return o * torch.tanh(c), c

@@ -45,6 +45,13 @@ class Cell(nn.Module, ABC):
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         return tuple(like.new_zeros(batch_size, self.hidden_size) for _ in self.state_names)
 
+    def name_gate(self, name: str, value: Tensor, retains: str | None = None) -> Tensor:
+        """Name a value inside `step` for the diagnostics, and return it. Outside them this does nothing.
+
+        `retains` names the part of the state whose old value the gate multiplies, as a forget gate does.
+        """
+        return value
+
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         """One step's output and new state, with their shapes checked."""
         new = self.step(x, state)
