@@ -3,8 +3,16 @@ from .cell import Cell as Cell
 from .cell import State as State
 from .convert import from_torch as from_torch
 from .errors import LonglagError as LonglagError
+from .flow.gates import gate_values as gate_values
+from .flow.gates import retention as retention
 from .flow.gradient import gradient_flow as gradient_flow
+from .flow.inputs import input_gradient as input_gradient
+from .flow.lyapunov import jacobian_norm as jacobian_norm
+from .flow.lyapunov import lyapunov_spectrum as lyapunov_spectrum
 from .flow.profile import lag_profile as lag_profile
+from .flow.regulariser import pascanu as pascanu
+from .flow.weights import truncation as truncation
+from .flow.weights import weight_gradient as weight_gradient
 from .layers import Recurrent as Recurrent
 from .layers import Stack as Stack
 from .objectives import Averaged as Averaged

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,13 @@ class GradientFlow:
     def whole_state(self) -> Tensor:
         """log10 of the norm over all layers and parts together, `[batch, time]`."""
         return joint_log10_norm(list(self.log10_norm.values()))
+
+
+class LayerGradients(NamedTuple):
+    """At every step: the total gradient at each differentiable part of the state, and that at the output."""
+
+    states: list[Scaled]
+    outputs: Scaled
 
 
 def gradient_flow(
@@ -58,30 +66,35 @@ def output_gradient(top: Trajectory, loss: Loss) -> Scaled:
     return Scaled.of(gradient if top.live.all() else gradient.where(top.live[..., None], 0))
 
 
-def sweep_layers(runs: list[Trajectory], incoming: Scaled) -> Iterator[tuple[int, Span, Scaled]]:
-    """From the top layer down: a layer's index, each of its spans, and the gradient at its outputs there."""
-    for index, run in reversed(list(enumerate(runs))):
-        below = zeros(run.x) if index else incoming
-        for span in sweep(run, incoming):
-            if index and span.inputs is not None:
-                below.values[:, span.start : span.stop] = span.inputs.values
-                below.exponent[:, span.start : span.stop] = span.inputs.exponent
-            yield index, span, incoming.span(span.start, span.stop)
-        incoming = below
-
-
-def zeros(like: Tensor) -> Scaled:
-    """Zero vectors in the shape of `like`, `[batch, time, ...]`."""
-    exponent = torch.full(like.shape[:2], -math.inf, dtype=torch.float64, device=like.device)
-    return Scaled(torch.zeros_like(like), exponent)
-
-
 def flow_of(runs: list[Trajectory], incoming: Scaled) -> GradientFlow:
     """The flow that `incoming`, a gradient at the top layer's outputs, sets off."""
     blank = torch.full_like(incoming.exponent, -math.inf)
     norms = {(str(k), name): blank.clone() for k, run in enumerate(runs) for name in run.cell.state_names}
-    for index, span, _ in sweep_layers(runs, incoming):
+    for index, span in sweep_layers(runs, incoming):
         run = runs[index]
         for k, part in zip(run.differentiable, span.states, strict=True):
             norms[str(index), run.cell.state_names[k]][:, span.start : span.stop] = part.log10_norm()
     return GradientFlow({key: norm.masked_fill_(~runs[0].live, math.nan) for key, norm in norms.items()})
+
+
+def layer_gradients(runs: list[Trajectory], incoming: Scaled) -> list[LayerGradients]:
+    """The gradients themselves, not only their norms. The runs must have kept their states."""
+    outputs = [*(Scaled.zeros(run.x) for run in runs[1:]), incoming]
+    states = [[Scaled.zeros(run.before[k]) for k in run.differentiable] for run in runs]
+    for index, span in sweep_layers(runs, incoming):
+        for whole, piece in zip(states[index], span.states, strict=True):
+            whole.put(span.start, piece)
+        if index and span.inputs is not None:
+            outputs[index - 1].put(span.start, span.inputs)
+    return list(map(LayerGradients, states, outputs))
+
+
+def sweep_layers(runs: list[Trajectory], incoming: Scaled) -> Iterator[tuple[int, Span]]:
+    """Each span with the index of its layer, from the top layer down."""
+    for index, run in reversed(list(enumerate(runs))):
+        below = Scaled.zeros(run.x) if index else incoming
+        for span in sweep(run, incoming):
+            if index and span.inputs is not None:
+                below.put(span.start, span.inputs)
+            yield index, span
+        incoming = below

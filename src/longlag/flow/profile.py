@@ -20,7 +20,7 @@ HORIZON_FRACTION = 1e-3
 class Band(NamedTuple):
     """Order statistics over the batch, each `[lags]`, and the number of samples that they come from."""
 
-    log10_norm: np.ndarray
+    median: np.ndarray
     q10: np.ndarray
     q90: np.ndarray
     samples: np.ndarray
@@ -78,7 +78,7 @@ def lag_profile(model: Model, x: Tensor, mask: Tensor | None = None, loss: Loss 
             flow = flow_of(runs, output_gradient(runs[-1], at_step(function, last)))
             for (layer, state), norms in flow.log10_norm.items():
                 bands[source, layer, state] = band(by_lag(norms, last))
-            whole[source] = band(by_lag(flow.whole_state(), last)).log10_norm
+            whole[source] = band(by_lag(flow.whole_state(), last)).median
     return LagProfile(bands, whole)
 
 

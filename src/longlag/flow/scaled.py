@@ -25,6 +25,17 @@ class Scaled(NamedTuple):
         divisor = rows(peak.masked_fill(peak == 0, 1), values)
         return Scaled(values / divisor, peak.log10() + exponent)
 
+    @staticmethod
+    def zeros(like: Tensor) -> "Scaled":
+        """Zero vectors in the shape of `like`."""
+        exponent = torch.full(like.shape[:2], -math.inf, dtype=torch.float64, device=like.device)
+        return Scaled(torch.zeros_like(like), exponent)
+
+    def put(self, start: int, piece: "Scaled") -> None:
+        """Write `piece` over the steps from `start` on."""
+        for whole, part in zip(self, piece, strict=True):
+            whole[:, start : start + part.shape[1]] = part
+
     def span(self, start: int, stop: int) -> "Scaled":
         return Scaled(self.values[:, start:stop], self.exponent[:, start:stop])
 

@@ -1,6 +1,6 @@
 """The forward pass of a probe: a float64 copy of each layer, run in blocks of steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,12 +32,20 @@ class Block(NamedTuple):
 class Trajectory:
     """One layer's run over `x`, `[batch, time, input]`, with its outputs in `y`.
 
+    With `keep_states`, `before` holds each part of the state that goes into each step, `[batch, time, ...]`.
+
     Samples are independent and the weights are frozen, so a finished sample simply runs on over zeros. The
     sweep cuts its gradient once, where it ends, which is far cheaper than masking every step.
     """
 
     def __init__(
-        self, layer: Recurrent, x: Tensor, state: State | None, lengths: Lengths, input_gradient: bool
+        self,
+        layer: Recurrent,
+        x: Tensor,
+        state: State | None,
+        lengths: Lengths,
+        input_gradient: bool,
+        keep_states: bool,
     ) -> None:
         self.cell = frozen_copy(layer.cell)
         state, checked = Recurrent(self.cell).checked(x, state, lengths)
@@ -61,12 +69,18 @@ class Trajectory:
         self._saved: dict[int, Sequence[Any]] = {}
         # A step saves some five tensors of the state's size, each with a header worth about 100 numbers.
         step_bytes = 8 * 5 * sum(part.numel() + 100 for part in state)
+        self.before: State = ()
+        if keep_states:
+            self.before = tuple(part.new_empty(batch, time, *part.shape[1:]) for part in state)
         for start in self.starts:
             self._checkpoints[start] = state, _rng_state(x.device)
             block = self._run(start)
             if (time - start) * step_bytes <= SAVED_BYTES:
                 self._saved[start] = block.saved
             self.y[:, start : start + BLOCK] = torch.stack(list(block.outputs), 1)
+            for k, kept in enumerate(self.before):
+                old = [parts[k].detach() for parts in (state, *block.states[:-1])]
+                kept[:, start : start + BLOCK] = torch.stack(old, 1)
             state = block.states[-1]
         if checked is not None:
             self.y.masked_fill_(~self.live[..., None], 0)
@@ -74,13 +88,6 @@ class Trajectory:
     def saved(self, start: int) -> Sequence[Any]:
         """What the derivative of each step needs, in the block that begins at `start`."""
         return self._saved.get(start) or self._run(start).saved
-
-    def steps(self) -> Iterator[tuple[int, Tensor, State]]:
-        """Block by block: its start, and each step's input and old state, as `[batch, steps, ...]`."""
-        for start in self.starts:
-            before = [self._checkpoints[start][0], *self._run(start).states[:-1]]
-            old = tuple(torch.stack(part, 1).detach() for part in zip(*before, strict=True))
-            yield start, self.x[:, start : start + BLOCK], old
 
     def _run(self, start: int) -> Block:
         state, rng_state = self._checkpoints[start]
@@ -101,6 +108,7 @@ def run_layers(
     state: States = None,
     *,
     input_gradient: bool = False,
+    keep_states: bool = False,
 ) -> list[Trajectory]:
     """The trajectory of each layer, from the bottom up. Call it, and use them, inside `isolated`."""
     layers = layers_of(model)
@@ -111,7 +119,7 @@ def run_layers(
         raise LonglagError(f"Expected a list of {len(layers)} states, one per layer, got {describe(state)}.")
     runs: list[Trajectory] = []
     for layer, first in zip(layers, firsts, strict=True):
-        runs.append(Trajectory(layer, x, first, lengths, input_gradient))
+        runs.append(Trajectory(layer, x, first, lengths, input_gradient, keep_states))
         x, input_gradient = runs[-1].y, True
     return runs
 

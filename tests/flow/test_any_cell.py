@@ -1,0 +1,213 @@
+"""Cells and callers that a shortcut in the probe would get wrong."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from flow.specimens import assert_same, last_step, reference_flow, sequences, stock
+from torch import nn
+
+import longlag
+from longlag import Cell, Recurrent, Stack, gradient_flow
+from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
+from longlag.flow.isolation import isolated
+from longlag.flow.trajectory import run_layers
+
+
+class Base(Cell):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.gate = nn.Linear(3, 3)
+
+
+class Matrix(Base):
+    state_names = ("memory", "scale")
+    output_size = 3
+
+    def initial_state(self, batch_size):
+        return self.gate.weight.expand(batch_size, 3, 3), self.gate.bias.new_ones(batch_size)
+
+    def step(self, x, state):
+        memory, scale = state
+        memory = (memory.mT * scale.sigmoid()[:, None, None] + x[:, None] * self.gate(x)[..., None]).mT
+        return memory, scale * 0.9 + state[0].reshape(len(x), -1).mean(1)
+
+    def output(self, x, state):
+        return self.gate(torch.einsum("bij,bj->bi", state[0], x)).tanh() * state[1][:, None]
+
+
+class DelayLine(Base):
+    state_names = ("h", "last", "again", "unused")
+
+    def step(self, x, state):
+        h = self.gate(x + state[1] + 0.3 * state[2]).tanh()
+        return h, state[0], h, x
+
+
+class Clocked(Base):
+    state_names = ("h", "t")
+
+    def initial_state(self, batch_size):
+        return self.gate.bias.new_zeros(batch_size, 3), torch.zeros(batch_size, 1, dtype=torch.int64)
+
+    def step(self, x, state):
+        h, t = state
+        return torch.where(t % 3 == 0, self.gate(h + x).tanh(), h), t + 1
+
+
+class Complex(Base):
+    def initial_state(self, batch_size):
+        return (self.gate.bias.new_zeros(batch_size, 3) + 0j,)
+
+    def step(self, x, state):
+        return (state[0] * torch.exp(1j * self.gate(x) - 0.1) + x,)
+
+    def output(self, x, state):
+        return state[0].real * state[0].imag
+
+
+class InPlace(Base):
+    def step(self, x, state):
+        total = torch.zeros(len(x), 3, dtype=x.dtype)
+        total[:, :2] += state[0][:, 1:]
+        factor = torch.tensor([1.0, 2.0, 3.0])
+        factor *= 0.5
+        total += self.gate(x) * factor
+        return (total.tanh_(),)
+
+
+class Branching(Base):
+    def step(self, x, state):
+        return (self.gate(state[0]).tanh() + x if x[0, 0] > 0 else 0.5 * state[0] + x,)
+
+
+class BranchingOnAList(Base):
+    def step(self, x, state):
+        return ((0.3 if x.tolist()[0][0] > 0 else 0.8) * state[0] + x,)
+
+
+class Masking(Base):
+    def step(self, x, state):
+        h = self.gate(state[0]) + x
+        h[h > 0.2] *= 0.5
+        return (h,)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.from_numpy(2 * ctx.saved_tensors[0].detach().numpy())
+
+
+class NumPyDerivative(Base):
+    def step(self, x, state):
+        return (Square.apply(self.gate(state[0]) + x).tanh(),)
+
+
+class Normalised(Base):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.utils.parametrizations.weight_norm(self.gate)
+        self.norm, self.dropout = nn.BatchNorm1d(3), nn.Dropout(0.5)
+
+    def step(self, x, state):
+        return (self.dropout(self.norm(self.gate(state[0]) + x)).tanh()[:, [2, 0, 1]],)
+
+
+class Memoryless(Base):
+    def step(self, x, state):
+        return (self.gate(x),)
+
+
+CELLS = [Matrix, DelayLine, Clocked, Complex, InPlace, Branching, BranchingOnAList, Masking, NumPyDerivative]
+CELLS += [Normalised, Memoryless]
+
+
+@pytest.mark.parametrize("kind", CELLS)
+@pytest.mark.parametrize("loss", [last_step, lambda y: y.square().sum((1, 2))], ids=["last", "every"])
+def test_an_unusual_cell_equals_plain_autograd(kind, loss):
+    torch.manual_seed(0)
+    model, x = Stack([Recurrent(kind(), "eager") for _ in range(2)]), sequences(3, 9).float()
+    expected = reference_flow(model, x, loss)
+    found = gradient_flow(model, x, loss).log10_norm
+    assert_same({key: found.pop(key) for key in expected}, expected)
+    assert all(norms.isneginf().all() for norms in found.values())
+
+
+@pytest.mark.parametrize("kind", [Matrix, DelayLine, Clocked, Complex, InPlace, Branching, Normalised])
+def test_every_diagnostic_takes_an_unusual_cell(kind):
+    torch.manual_seed(0)
+    model, x = Stack([Recurrent(kind(), "eager") for _ in range(2)]).double().eval(), sequences(3, 6)
+    scalars = diagnose(DIAGNOSTICS, model, x, None, lambda y: y.sum(-1)).scalars
+    assert 0 < scalars["lyapunov/jacobian_norm"] < 1e3
+    assert 0 < longlag.pascanu(model, x, last_step) < 1e6
+    if kind is not Branching:
+        parts = longlag.weight_gradient(model, x, last_step)
+        whole = torch.autograd.grad(last_step(model(x)[0]).sum(), list(model.parameters()))
+        assert_same([parts[name].sum(0) for name, _ in model.named_parameters()], list(whole))
+
+
+def test_float32_constants_inside_a_cell_are_promoted():
+    class Constants(Base):
+        def __init__(self):
+            super().__init__()
+            self.unregistered = 0.5 * torch.eye(3)
+
+        def initial_state(self, batch_size):
+            return (torch.zeros(batch_size, 3),)
+
+        def step(self, x, state):
+            return (state[0] @ self.unregistered @ torch.eye(3) / 5 + x,)
+
+    found = gradient_flow(Recurrent(Constants()), sequences(1, 200).float(), lambda y: y[:, -1, 0])
+    assert_same(found.log10_norm["0", "h"][0], torch.arange(-199.0, 1))
+
+
+def test_stock_cells_take_the_fast_route():
+    x = sequences(2, 2)
+    with isolated(x):
+        runs = run_layers(stock(*longlag.registry.cells.all()), x)
+    assert {run.step.context for run in runs} == {torch.inference_mode}
+
+
+@pytest.mark.parametrize(
+    "context", [contextlib.nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_and_a_float32_loss_change_nothing(context):
+    model, head = stock("lstm", "gru").float(), nn.Linear(4, 2)
+    wide = copy.deepcopy(head).double()
+    x, target = sequences(3, 8).float(), torch.randn(3, 2)
+    expected = reference_flow(model, x, lambda y: (wide(y[:, -1]) * target).square().sum(1))
+    with context():
+        model, x, target, lengths = copy.deepcopy(model), x.clone(), target.clone(), torch.tensor([8, 8, 8])
+        found = gradient_flow(model, x, lambda y: (head(y[:, -1]) * target).square().sum(1), lengths)
+    assert_same(found.log10_norm, expected)
+    assert head.weight.grad is None
+
+
+def test_probing_leaves_the_model_and_the_random_stream_as_they_were():
+    class Noisy(Normalised):
+        def step(self, x, state):
+            return super().step(x + torch.randn_like(x), state)
+
+    model = Stack(
+        [Recurrent(Noisy(), "eager"), Recurrent(longlag.make_cell("lstm", 3, 4), "eager")], dropout=0.5
+    )
+    x = torch.randn(4, 6, 3, requires_grad=True)
+    model(x)[0].sum().backward()
+
+    def snapshot():
+        tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters()), x, x.grad]
+        flags = [m.training for m in model.modules()] + [p.requires_grad for p in model.parameters()]
+        return [tensor.clone() for tensor in (*tensors, torch.tensor(flags), torch.get_rng_state())]
+
+    before = snapshot()
+    gradient_flow(model, x, last_step)
+    diagnose(DIAGNOSTICS, model, x, None, lambda y: y.sum(-1))
+    torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
