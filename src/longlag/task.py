@@ -164,7 +164,8 @@ class Task(ABC):
         options = {**dict(zip(names, args, strict=False)), **kwargs}
         if "length" not in (*names, *options) and not hasattr(self, "length"):
             raise LonglagError(f"{type(self).__name__} has no option `length`: its data sets the lengths.")
-        options.pop("min_length", None)
+        if "min_length" in (*names, *options):
+            options["min_length"] = length
         other = type(self)(**{**options, "length": length})
         other.fitted = self.fitted
         if (other.input_size, other.output_size) != (self.input_size, self.output_size):

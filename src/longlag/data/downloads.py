@@ -59,7 +59,7 @@ PUBLIC = {
         {"input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"},
     ),
     "mnist": PublicSet(
-        _github("fgnt/mnist", "ae608a02b796c9ee908c082585a5f006fe05258e"),
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
         {
             "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
             "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
@@ -109,7 +109,6 @@ def fetch(name: str) -> Path:
 
     url, files = PUBLIC[name]
     folder = Path(os.environ.get("LONGLAG_DATA") or platformdirs.user_cache_path("longlag") / "data", name)
-    # A folder of each set's own would otherwise be made by several jobs at once, which pooch does not expect.
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for file, sha256 in files.items():

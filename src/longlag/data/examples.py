@@ -3,11 +3,13 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from longlag.data.numbers import MISSING
 from longlag.errors import LonglagError
 from longlag.task import SPLITS, Split
 
@@ -38,11 +40,20 @@ class Example(NamedTuple):
 Splits = dict[Split, list[Example]]
 
 
+@lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
     """What labels of one class have in common: `Pos` is `pos`, and `1.0` is `1`."""
     label = " ".join(label.casefold().split())
-    if re.fullmatch(r"[+-]?\d+[.,]\d+(e[+-]?\d+)?", label):
+    # Only whole numbers: 1.1 and 1.10 may be two codes.
+    if re.fullmatch(r"[+-]?\d+[.,](0+|\d+e[+-]?\d\d?)|\+\d+", label):
         return f"{float(label.replace(',', '.')):.15g}"
+    return label
+
+
+def checked_label(label: str, place: Callable[[], str]) -> str:
+    """`label`, or an error if it stands for a missing value."""
+    if label.casefold() in MISSING - {"-"}:
+        raise LonglagError(f"{place()}: the label is missing ({label!r}). Fill it in or remove the row.")
     return label
 
 

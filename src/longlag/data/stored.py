@@ -56,6 +56,12 @@ class Stored(Task):
         """`order` in as few batches as will hold it. Their sizes differ by one at most."""
         return np.array_split(order, -(-len(order) // self.batch_size))
 
+    @staticmethod
+    def check_length(place: str, steps: int, least: int = 1) -> None:
+        """Refuse a sequence that is too short or too long."""
+        if not least <= steps <= MAX_LENGTH:
+            raise LonglagError(f"{place} has {steps:,} steps. A sequence may have {least} to {MAX_LENGTH:,}.")
+
 
 class Sequences(Stored):
     """Separate sequences of any lengths, batched with others of about their length."""
@@ -130,10 +136,7 @@ class Sequences(Stored):
         steps = []
         for example in examples:
             steps.append(self.encode(example))
-            if not 1 <= len(steps[-1]) <= MAX_LENGTH:
-                raise LonglagError(
-                    f"{example.place} has {len(steps[-1]):,} steps. A sequence may have 1 to {MAX_LENGTH:,}."
-                )
+            self.check_length(example.place, len(steps[-1]))
         return steps, np.array([len(one) for one in steps])
 
     def _gather(self, split: Split, chosen: np.ndarray) -> Batch:

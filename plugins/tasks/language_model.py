@@ -1,0 +1,141 @@
+import hashlib
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longlag import Batch, Classification, Forward, LonglagError, Split, data, register_task
+from longlag.data import Stored
+
+
+@register_task("language_model")
+class LanguageModel(Classification, Stored):
+    """Predict each next character of a text.
+
+    `path` is a text file, whose end is held out, or a folder of train, valid and test files. A split is cut
+    into `batch_size` rows that are read `length` characters at a time, with the state carried on. Symbol 0
+    stands for any character that training did not have. The baseline sees only the character before.
+    """
+
+    public_sets = ("tinyshakespeare",)
+    score_names = ("bits_per_character", "accuracy")
+    headline = "bits_per_character"
+
+    def __init__(
+        self,
+        path: str,
+        length: int = 100,
+        encoding: str | None = None,
+        val_share: float = 0.05,
+        test_share: float = 0.05,
+        batch_size: int = 32,
+    ) -> None:
+        super().__init__(path, batch_size, val_share, test_share)
+        self.length, self.encoding = self.in_range("length", length, 2), encoding
+
+    @cached_property
+    def input_size(self) -> int:
+        return len(self.fitted["characters"]) + 1
+
+    @cached_property
+    def output_size(self) -> int:
+        return self.input_size
+
+    @cached_property
+    def texts(self) -> dict[Split, str]:
+        files = data.split_files(data.list_files(self.source, (".txt", ""), self.encoding))
+        texts = {split: file.text().strip() for split, file in files.items()}
+        size = len(texts["train"])
+        held_out: Split
+        for held_out in ("test", "val"):
+            if held_out not in texts:
+                cut = len(texts["train"]) - round(size * self.shares[held_out])
+                texts["train"], texts[held_out] = texts["train"][:cut], texts["train"][cut:]
+        for split, text in texts.items():
+            if len(text) < 2:
+                raise LonglagError(f"{self.source} is too short: its {split} split has under two characters.")
+        return texts
+
+    def fit(self) -> dict[str, Any]:
+        codes, counts = np.unique(_code_points(self.texts["train"]), return_counts=True)
+        return {"characters": "".join(map(chr, codes)), "counts": counts.tolist()}
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256("\0".join(text for _, text in sorted(self.texts.items())).encode()).hexdigest()
+
+    def encode(self, text: str) -> np.ndarray:
+        symbols = np.zeros(0x110000, np.int32)
+        symbols[_code_points(self.fitted["characters"])] = np.arange(1, self.input_size)
+        return symbols[_code_points(text)]
+
+    @cached_property
+    def _symbols(self) -> dict[Split, np.ndarray]:
+        return {split: self.encode(text) for split, text in self.texts.items()}
+
+    def _layout(self, split: Split) -> tuple[np.ndarray, int]:
+        """Where the rows of a split begin and end, and the number of chunks in each."""
+        size = len(self._symbols[split]) - 1
+        rows = min(self.batch_size, max(1, size // self.length))
+        return np.arange(rows + 1) * size // rows, -(-size // (rows * self.length))
+
+    def batch(self, split: Split, seed: int, step: int) -> Batch:
+        edges, chunks = self._layout(split)
+        chunk = step % chunks
+        # Rows differ in size by one, and a short row still keeps a character for its last chunk.
+        start, stop = (
+            np.minimum(edges[:-1] + k * self.length, edges[1:] - chunks + k) for k in (chunk, chunk + 1)
+        )
+        lengths = stop - start
+        steps = np.arange(lengths.max() + 1)
+        window = self._symbols[split].take(start[:, None] + steps, mode="clip").astype(np.int64)
+        mask = steps[:-1] < lengths[:, None]
+        batch = Batch.of(window[:, :-1], window[:, 1:], None if mask.all() else lengths, mask)
+        return batch._replace(continues=chunk > 0)
+
+    def evaluation_batches(self, split: Split) -> int:
+        return self._layout(split)[1]
+
+    def epoch_batches(self) -> int:
+        return self._layout("train")[1]
+
+    def scores(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        bits = self.loss(outputs, batch.targets)[batch.mask] / math.log(2)
+        return {**super().scores(outputs, batch), "bits_per_character": bits}
+
+    def output_bias(self) -> Tensor:
+        counts = torch.tensor([1, *self.fitted["counts"]])
+        return (counts / counts.sum()).log()
+
+    def baseline(self) -> float:
+        train, test = (self._symbols[split].astype(np.int64) for split in ("train", "test"))
+        pairs, counts = np.unique(train[:-1] * self.input_size + train[1:], return_counts=True)
+        asked = test[:-1] * self.input_size + test[1:]
+        at = np.searchsorted(pairs, asked).clip(max=len(pairs) - 1)
+        # One extra observation after each character, shared out by frequency, covers unseen pairs.
+        seen = counts[at] * (pairs[at] == asked) + self.output_bias().exp().numpy()[test[1:]]
+        return float(
+            -np.log(seen / (np.bincount(train[:-1], minlength=self.input_size)[test[:-1]] + 1)).mean()
+        )
+
+    def baseline_metrics(self) -> dict[str, float]:
+        return {"bits_per_character": self.baseline() / math.log(2)}
+
+    def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
+        """Each text's bits per character, and the character that is most likely to follow it."""
+        rows = []
+        for file in data.list_files(path, (".txt",), self.encoding):
+            symbols = torch.from_numpy(self.encode(file.text().strip())).long()[None]
+            self.check_length(str(file), symbols.shape[1], least=2)
+            outputs = model(symbols, None)
+            bits = self.loss(outputs[:, :-1], symbols[:, 1:]).mean().item() / math.log(2)
+            following = self.fitted["characters"][outputs[0, -1, 1:].argmax()]
+            rows.append({"source": str(file), "bits_per_character": bits, "next_character": following})
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")

@@ -1,0 +1,64 @@
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from longlag import Batch, Classification, register_task
+from longlag.data import Generated
+
+X, START, END = 4, 6, 7  # 0 to 3 are distractors, and Y is 5
+
+
+@register_task("temporal_order")
+class TemporalOrder(Classification, Generated):
+    """Name the order of two or three widely spaced symbols, each X or Y: a c Y b d X a gives YX, class 2.
+
+    variant      positions, in % of `length`             length      right when
+    hochreiter   10-20, 50-60, or 10-20, 33-43, 66-76    T to 1.1T   all outputs are within 0.3
+    pascanu      10-20, 50-60, or 10-20, 30-40, 60-70    T           the top class is
+
+    Hochreiter and Schmidhuber's 1997 variant also has a start and an end symbol.
+    """
+
+    score_names = ("accuracy", "error")
+
+    def __init__(
+        self, symbols: int = 2, variant: Literal["hochreiter", "pascanu"] = "hochreiter", **options: Any
+    ) -> None:
+        self.symbols, self.variant = self.in_range("symbols", symbols, 2, 3), variant
+        super().__init__(**options)
+        self.input_size, self.output_size = 6, 2**symbols
+        if variant == "hochreiter":
+            self.input_size, self.tolerance, self.default_error_rate = 8, 0.3, 0.0
+
+    def shortest(self) -> int:
+        return 20 if self.variant == "hochreiter" else 10
+
+    def generate(self, rng: np.random.Generator, length: int) -> Batch:
+        shape, rows, lengths = (self.batch_size, self.symbols), np.arange(self.batch_size), None
+        three = [10, 33, 66] if self.variant == "hochreiter" else [10, 30, 60]
+        starts = np.array([10, 50] if self.symbols == 2 else three) * length // 100
+        if self.variant == "hochreiter":
+            # The paper counts from 1 and includes both ends.
+            positions = starts - 1 + rng.integers(length // 10 + 1, size=shape)
+            lengths = length + rng.integers(length // 10 + 1, size=self.batch_size)
+            length += length // 10
+        else:
+            positions = starts + rng.integers(length // 10, size=shape)
+        bits = rng.integers(2, size=shape)
+        inputs = rng.integers(X, size=(self.batch_size, length))
+        inputs[rows[:, None], positions] = X + bits
+        relevant = inputs >= X
+        if lengths is not None:
+            inputs[:, 0], inputs[rows, lengths - 1] = START, END
+        return Batch.at_end(inputs, bits @ (4, 2, 1)[-self.symbols :], lengths, relevant)
+
+    def baseline(self) -> float:
+        return math.log(self.output_size)
+
+    def baseline_metrics(self) -> dict[str, float]:
+        return {"accuracy": 0.0 if self.tolerance else 1 / self.output_size}
+
+    def solved(self, metrics: Mapping[str, float]) -> bool:
+        return super().solved(metrics) and (self.variant != "hochreiter" or metrics["error"] < 0.1)

@@ -1,0 +1,74 @@
+import re
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from longlag import data, register_task
+from longlag.data import Example, Labelled, Splits
+
+# "doesn't" becomes "does n't", as in text that was split beforehand.
+WORD = re.compile(r"\w+?(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+|\S", re.IGNORECASE)
+PLAIN = str.maketrans(
+    {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u200b": "", "\ufeff": ""}
+)
+
+
+@register_task("text_classification")
+class TextClassification(Labelled):
+    """Name the class of a text at its last word.
+
+    `path` is a table of text and label, a folder of train, dev and test tables, or a folder per class. The
+    vocabulary is the `vocabulary` commonest lower-cased tokens that occur `min_count` times in training.
+    Any other token is symbol 0.
+    """
+
+    public_sets = ("sst2", "review_polarity")
+
+    def __init__(
+        self,
+        path: str,
+        text_column: str | None = None,
+        label_column: str | None = None,
+        tokens: Literal["words", "characters"] = "words",
+        vocabulary: int = 20_000,
+        min_count: int = 2,
+        encoding: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(path, **options)
+        self.text_column, self.label_column, self.encoding = text_column, label_column, encoding
+        self.tokens = tokens
+        self.vocabulary = self.in_range("vocabulary", vocabulary, 1)
+        self.min_count = self.in_range("min_count", min_count, 1)
+
+    @cached_property
+    def input_size(self) -> int:
+        return len(self.fitted["vocabulary"]) + 1
+
+    def read(self, path: Path) -> Splits:
+        return data.read_texts(path, self.text_column, self.label_column, self.encoding)
+
+    def read_new(self, path: Path) -> list[Example]:
+        return data.read_new_texts(path, self.text_column, self.label_column, self.encoding)
+
+    def words(self, example: Example) -> list[str]:
+        text = example.value.translate(PLAIN)
+        return WORD.findall(text) if self.tokens == "words" else list(" ".join(text.split()))
+
+    def fit(self) -> dict[str, Any]:
+        counts: Counter[str] = Counter()
+        for example in self.examples["train"]:
+            counts.update(map(str.lower, self.words(example)))
+        words = [word for word, count in counts.most_common(self.vocabulary) if count >= self.min_count]
+        return {**super().fit(), "vocabulary": words}
+
+    @cached_property
+    def _symbols(self) -> dict[str, int]:
+        return {word: symbol for symbol, word in enumerate(self.fitted["vocabulary"], 1)}
+
+    def encode(self, example: Example) -> np.ndarray:
+        symbols = self._symbols
+        return np.array([symbols.get(word.lower(), 0) for word in self.words(example)], np.int32)

@@ -1,0 +1,75 @@
+"""Columns of numbers from a table, in order of time."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from longlag.data.files import list_files
+from longlag.data.numbers import Decimal, is_number, parse_numbers
+from longlag.data.table import TABLE_SUFFIXES, name_key, read_table
+from longlag.errors import LonglagError
+
+
+class History(NamedTuple):
+    """Each row's date as written (or its row number), and its values, `[rows, columns]`, oldest first."""
+
+    times: list[str]
+    values: np.ndarray
+
+
+def read_history(
+    path: Path,
+    target: str | None = None,
+    features: Sequence[str] = (),
+    date: str | None = None,
+    day_first: bool | None = None,
+    decimal: Decimal | None = None,
+    encoding: str | None = None,
+) -> History:
+    """The `target` column, which may be left out if it is the only one of numbers, and then `features`.
+
+    `date` names the column that orders the rows. By default it is looked for, and `"none"` keeps their order.
+    """
+    from longlag.data.dates import date_columns, time_order
+
+    file, *others = list_files(path, TABLE_SUFFIXES, encoding)
+    if others:
+        raise LonglagError(f"{path} holds several tables, such as {file} and {others[0]}. Name one.")
+    table = read_table(file, partial(_header, target))
+    chosen = [table.find(name, "features") for name in features]
+    if target is not None:
+        chosen.insert(0, table.find(target, "target"))
+    if date is None:
+        clock = date_columns(table, chosen)
+    else:
+        clock = [] if date.lower() == "none" else [table.find(date, "date")]
+    if target is None:
+        rest = [
+            i for i in range(table.width) if i not in chosen + clock and any(map(is_number, table.column(i)))
+        ]
+        if len(rest) != 1:
+            raise table.ask(f"has {len(rest) or 'no'} columns of numbers to forecast", "target")
+        chosen = rest + chosen
+    columns = [
+        parse_numbers(table.column(i), partial(table.place, index=i), decimal, table.separator)
+        for i in chosen
+    ]
+    order = time_order(table, clock, day_first) if clock else np.arange(len(table.rows))
+    times = [" ".join(cells[i] for i in clock) or f"row {line}" for line, cells in table.rows]
+    return History([times[i] for i in order], np.stack(columns, 1)[order])
+
+
+def _header(target: str | None, rows: list[list[str]]) -> int | None:
+    """The last row that names the target, or else the last row of words above the first with a number."""
+    if target is not None and not target.isdecimal():
+        named = [i for i, cells in enumerate(rows) if name_key(target) in map(name_key, cells)]
+        if named:
+            return max(named, key=lambda i: sum(map(bool, rows[i])))
+    for i, cells in enumerate(rows):
+        if any(map(is_number, cells)) and all(any(map(is_number, later)) for later in rows[i : i + 3]):
+            above = [j for j in range(i) if not any(cell[:1].isdigit() for cell in rows[j])]
+            return above[-1] if above else None
+    return 0 if rows else None

@@ -1,0 +1,101 @@
+"""The base of tasks that give each sequence in some files one class."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longlag.data.examples import Example, label_key
+from longlag.data.stored import Sequences
+from longlag.errors import LonglagError
+from longlag.objectives import Classification
+from longlag.task import SPLITS, Batch, Forward
+
+
+class Labelled(Classification, Sequences):
+    """Scored at each sequence's last step. The baseline answers with the classes' training frequencies."""
+
+    @cached_property
+    def output_size(self) -> int:
+        return len(self.fitted["classes"])
+
+    def read_new(self, path: Path) -> list[Example]:
+        """The examples to predict, in the files' order. They need no labels."""
+        return [example for examples in self.read(path).values() for example in examples]
+
+    def words(self, example: Example) -> list[str] | None:
+        """What each step shows on a page, if the example is a text."""
+        return None
+
+    def fit(self) -> dict[str, Any]:
+        spellings = Counter(example.label for example in self.examples["train"])
+        names: dict[str, str] = {}
+        counts: Counter[str] = Counter()
+        for label, count in spellings.most_common():
+            names.setdefault(label_key(label), label)
+            counts[label_key(label)] += count
+        keys = sorted(names)
+        if len(keys) < 2:
+            raise LonglagError(f"The training split of {self.source} has one class only, {names[keys[0]]!r}.")
+        for split in SPLITS[1:]:
+            for example in self.examples[split]:
+                if label_key(example.label) not in names:
+                    raise _unknown_label(example, [names[key] for key in keys])
+        return {"classes": [names[key] for key in keys], "counts": [counts[key] for key in keys]}
+
+    def collate(self, steps: Sequence[np.ndarray], examples: Sequence[Example]) -> Batch:
+        inputs, lengths = self.pad(steps)
+        return Batch.at_end(inputs, self._targets(examples), lengths)
+
+    def output_bias(self) -> Tensor:
+        counts = torch.tensor(self.fitted["counts"])
+        return (counts / counts.sum()).log()
+
+    def baseline(self) -> float:
+        return -self.output_bias()[self._targets(self.examples["test"])].mean().item()
+
+    def baseline_metrics(self) -> dict[str, float]:
+        return {
+            "accuracy": float(
+                (self._targets(self.examples["test"]) == np.argmax(self.fitted["counts"])).mean()
+            )
+        }
+
+    def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
+        """Each example's most probable class, beside its text and its own label where it has them."""
+        examples = self.read_new(path)
+        logits = torch.empty(len(examples), self.output_size)
+        for i, _, outputs in self.apply(model, examples):
+            logits[i] = outputs[-1]
+        probability, best = logits.softmax(-1).max(-1)
+        table: dict[str, list[Any]] = {
+            "source": [example.place for example in examples],
+            "prediction": [self.fitted["classes"][i] for i in best.tolist()],
+            "probability": probability.tolist(),
+        }
+        if any(example.label for example in examples):
+            spelling = {key: self.fitted["classes"][i] for key, i in self._classes.items()}
+            table["label"] = [spelling.get(label_key(e.label), e.label) for e in examples]
+        if isinstance(examples[0].value, str):
+            table["text"] = [example.value for example in examples]
+        return table
+
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        return {label_key(name): i for i, name in enumerate(self.fitted["classes"])}
+
+    def _targets(self, examples: Sequence[Example]) -> np.ndarray:
+        targets = [self._classes.get(label_key(example.label), -1) for example in examples]
+        if -1 in targets:
+            raise _unknown_label(examples[targets.index(-1)], self.fitted["classes"])
+        return np.array(targets)
+
+
+def _unknown_label(example: Example, classes: list[str]) -> LonglagError:
+    shown = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
+    return LonglagError(f"{example.place}: the training split has no label {example.label!r}, only {shown}.")

@@ -1,0 +1,72 @@
+"""Which split and class each file of a data set belongs to, from its name and its folders."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from longlag.data.examples import SPLIT_NAMES, label_key, split_of
+from longlag.data.files import File
+from longlag.errors import LonglagError
+from longlag.task import Split
+
+log = logging.getLogger(__name__)
+
+
+def split_files(files: Sequence[File], formats: Sequence[str] = ()) -> dict[Split, File]:
+    """The one file of each split; a lone file is `train`. Of one name in several `formats`, the first counts."""
+    if len(files) == 1:
+        return {"train": files[0]}
+    found: dict[Split, File] = {}
+    for file in sorted(files, key=lambda file: formats.index(file.suffix) if formats else 0):
+        split = split_of(file.stem) or split_of(" ".join(file.parts[:-1]))
+        if split is None:
+            leave_out([file], "its name does not say train, dev or test")
+            continue
+        first = found.setdefault(split, file)
+        if first is not file and not (
+            formats and (first.parts[:-1], first.stem) == (file.parts[:-1], file.stem)
+        ):
+            raise LonglagError(f"Both {first} and {file} could be the {split} split. Name a folder with one.")
+    if "train" not in found:
+        raise LonglagError(
+            f"Found {len(files)} files, such as {files[0]}, but none with 'train' in its name. "
+            "Name one file, or a folder of train, dev and test files."
+        )
+    return found
+
+
+def with_test_file(path: Path) -> list[Path]:
+    """`path`, and NAME_TEST beside it if it is an archive's NAME_TRAIN."""
+    test = path.with_name(path.name.replace("_TRAIN", "_TEST")) if "_TRAIN" in path.name else path
+    return [path, test] if test != path and test.is_file() else [path]
+
+
+def class_files(files: Sequence[File]) -> Iterator[tuple[Split, str, File]]:
+    """The split and class of files laid out as CLASS/FILE or SPLIT/CLASS/FILE."""
+    # Folders that hold everything, as in an archive, say nothing. Files beside them are notes.
+    skip = 0
+    while len({file.parts[skip] for file in files if len(file.parts) > skip + 1}) == 1:
+        if not any(len(file.parts) > skip + 2 for file in files):
+            break
+        skip += 1
+    tops = {file.parts[skip].lower() for file in files if len(file.parts) > skip + 1}
+    by_split = bool(tops) and tops <= SPLIT_NAMES.keys()
+    at = skip + by_split
+    leave_out([file for file in files if len(file.parts) <= at + 1], "not in a class's folder")
+    names: dict[tuple[Split, str], str] = {}
+    for file in files:
+        if len(file.parts) > at + 1:
+            split, label = SPLIT_NAMES[file.parts[skip].lower()] if by_split else "train", file.parts[at]
+            if (other := names.setdefault((split, label_key(label)), label)) != label:
+                raise LonglagError(
+                    f"{file}: the folders {other!r} and {label!r} would be one class. Rename one."
+                )
+            yield split, label, file
+
+
+def leave_out(files: Sequence[File], reason: str) -> None:
+    """Tell the user of files that are not read. Notes that come with a data set need no mention."""
+    files = [file for file in files if not file.stem.lower().startswith(("readme", "licen"))]
+    if files:
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        log.warning("Not reading %s%s: %s.", files[0], more, reason)

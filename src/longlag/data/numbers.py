@@ -1,0 +1,77 @@
+"""Numbers as they are written in tables: 1234.5, 1,234.5, 1.234,5, 1 234,5, $1,234.50 or (12)."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from longlag.errors import LonglagError
+
+Decimal = Literal["point", "comma"]
+LARGEST = 1e100
+
+_PLAIN = str.maketrans(
+    {"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"}
+)
+_UNITS = re.compile(r"^([-+(]?) ?[$€£¥₹] ?| ?[$€£¥₹%](?=\)?$)")
+_WRITTEN = {
+    name: re.compile(
+        rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{group} ']\d\d)*(?:[{group} ']\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:[eE][-+]?\d+)?"
+    )
+    for name, mark, group in (("point", ".", ","), ("comma", ",", "."))
+}
+_TO_PYTHON = {"point": str.maketrans("", "", ", '"), "comma": str.maketrans(",", ".", ". '")}
+MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number under either decimal mark."""
+    return any(pattern.fullmatch(_bare(cell)) for pattern in _WRITTEN.values())
+
+
+def parse_numbers(
+    cells: Sequence[str], place: Callable[[int], str], decimal: Decimal | None, separator: str | None = None
+) -> np.ndarray:
+    """Finite floats from cells that share one decimal mark. `place` names a cell by its index."""
+    # Where semicolons separate cells, a point often groups thousands, so it is not taken at its word.
+    if decimal == "point" or (decimal is None and separator != ";"):
+        try:
+            values = np.fromiter(map(float, cells), float, len(cells))
+            if (np.abs(values) < LARGEST).all():
+                return values
+        except ValueError:
+            pass
+    bare = list(map(_bare, cells))
+    misfits = {
+        mark: next((i for i, cell in enumerate(bare) if not _WRITTEN[mark].fullmatch(cell)), None)
+        for mark in ([decimal] if decimal else _WRITTEN)
+    }
+    readings = [
+        np.array([float(cell.translate(_TO_PYTHON[mark])) for cell in bare])
+        for mark, misfit in misfits.items()
+        if misfit is None
+    ]
+    if not readings:
+        i = max(misfit or 0 for misfit in misfits.values())
+        if cells[i].casefold() in MISSING:
+            raise LonglagError(f"{place(i)}: the value is missing. Fill it in or remove the row.")
+        if is_number(cells[i]):
+            raise LonglagError(f"{place(i)}: {cells[i]!r} has another decimal mark than the other values.")
+        raise LonglagError(f"{place(i)}: {cells[i][:40]!r} is not a number.")
+    for i in np.flatnonzero(readings[0] != readings[-1])[:1].tolist():
+        raise LonglagError(
+            f"{place(i)}: {cells[i]!r} could be {readings[0][i]:g} or {readings[1][i]:g}. "
+            "Set task.decimal to point or comma."
+        )
+    for i in np.flatnonzero(np.abs(readings[0]) >= LARGEST)[:1].tolist():
+        raise LonglagError(f"{place(i)}: {cells[i][:40]!r} is beyond the limit of {LARGEST:g}.")
+    return readings[0]
+
+
+def _bare(cell: str) -> str:
+    cell = _UNITS.sub(r"\1", cell.translate(_PLAIN).strip())
+    if cell.startswith("(") and cell.endswith(")"):
+        return f"-{cell[1:-1]}"
+    return f"-{cell[:-1]}" if cell.endswith("-") else cell

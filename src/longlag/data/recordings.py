@@ -1,0 +1,66 @@
+"""Sound in WAV files, as one channel of floats between -1 and 1 at one sample rate."""
+
+import re
+import warnings
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+
+from longlag.data.examples import Example, Splits, split_of
+from longlag.data.files import File, list_files
+from longlag.data.layout import class_files
+from longlag.errors import LonglagError
+
+TAKE = re.compile(r"(?P<label>[^_]+)_[^_]+_(?P<take>\d+)")
+TEST_TAKES = 5
+
+
+def read_recording_set(path: Path, rate: int) -> Splits:
+    """Recordings in a folder per class, or named LABEL_SPEAKER_TAKE.wav, of which takes 0 to 4 are the test."""
+    files = list_files(path, (".wav",))
+    splits: Splits = {}
+    folders = {file.parts[:-1] for file in files}
+    by_split = all(folder and split_of(folder[-1]) for folder in folders) and len(folders) > 1
+    if len(folders) > 1 and not by_split:
+        for split, label, file in class_files(files):
+            splits.setdefault(split, []).append(Example(_samples(file, rate), label, str(file)))
+        return splits
+    for file in files:
+        if not (name := TAKE.fullmatch(file.stem)):
+            raise LonglagError(
+                f"{file} has no label. Name it LABEL_SPEAKER_TAKE.wav, or use a folder per class."
+            )
+        own = split_of(file.parts[-2]) if by_split else None
+        split = own or ("test" if int(name["take"]) < TEST_TAKES else "train")
+        splits.setdefault(split, []).append(Example(_samples(file, rate), name["label"], str(file)))
+    return splits if "train" in splits or by_split else {"train": splits["test"]}
+
+
+def read_new_recordings(path: Path, rate: int) -> list[Example]:
+    """Every recording at `path`, without labels."""
+    return [Example(_samples(file, rate), "", str(file)) for file in list_files(path, (".wav",))]
+
+
+def _samples(file: File, rate: int) -> np.ndarray:
+    from scipy.io import wavfile
+
+    data = file.read()
+    try:
+        with warnings.catch_warnings(action="ignore", category=wavfile.WavFileWarning):
+            # Chunks of metadata are harmless, but a file that ends early has lost sound.
+            warnings.filterwarnings("error", "Reached EOF prematurely")
+            recorded, samples = wavfile.read(BytesIO(data))
+    except Exception as error:  # scipy has no one error for a damaged file
+        raise LonglagError(f"{file} is not a whole WAV file of PCM or float samples: {error}") from None
+    if not 1000 <= recorded <= 768_000 or not len(samples) or not np.isfinite(samples).all():
+        raise LonglagError(f"{file} holds no usable sound: {len(samples):,} samples at {recorded:,} Hz.")
+    sound = samples.astype(np.float32)
+    if samples.dtype.kind != "f":
+        sound = sound / 2 ** (8 * samples.itemsize - 1) - (samples.dtype.kind == "u")
+    sound = sound.reshape(len(sound), -1).mean(1)
+    if recorded != rate:
+        from scipy.signal import resample_poly
+
+        sound = resample_poly(sound, rate, recorded)
+    return sound

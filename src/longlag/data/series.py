@@ -1,0 +1,126 @@
+"""Labelled series in the formats of the UCR and UEA archives. A series is `[time, channels]`."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from longlag.data.examples import Example, Splits, checked_label
+from longlag.data.files import File, list_files
+from longlag.data.layout import split_files, with_test_file
+from longlag.data.numbers import MISSING, Decimal, is_number, parse_numbers
+from longlag.data.table import SEPARATORS, name_key, read_rows
+from longlag.data.texts import LABEL_NAMES
+from longlag.errors import LonglagError
+
+FORMATS = (".ts", ".arff", ".tsv", ".csv", ".txt")
+Case = tuple[int, list[list[str]], str | None]
+"""A line's number, the cells of each channel, and the label."""
+
+
+def read_series_set(path: Path, decimal: Decimal | None = None) -> Splits:
+    """The series in a folder's TRAIN and TEST files, or in one file."""
+    files = [file for one in with_test_file(path) for file in list_files(one, FORMATS)]
+    # The archive repeats each channel of a set in a file of its own.
+    files = [file for file in files if not re.search(r"Dimension\d+_", file.stem)] or files
+    return {split: _read(file, decimal, True) for split, file in split_files(files, FORMATS).items()}
+
+
+def read_new_series(path: Path, decimal: Decimal | None = None) -> list[Example]:
+    """The series in each file at `path`, with or without labels."""
+    return [example for file in list_files(path, FORMATS) for example in _read(file, decimal, False)]
+
+
+def _read(file: File, decimal: Decimal | None, labelled: bool) -> list[Example]:
+    text = file.text()
+    separator: str | None = ","
+    if start := re.search(r"^[ \t]*@data[ \t]*$", text, re.IGNORECASE | re.MULTILINE):
+        cases, decimal, offset = list(_after_data(file, text, start.end())), "point", 1
+    elif file.suffix in (".ts", ".arff"):
+        raise LonglagError(f"{file} has no line @data.")
+    else:
+        separator, cases, offset = _in_table(file, text)
+    if not cases:
+        raise LonglagError(f"{file} holds no series.")
+    for line, channels, _ in cases:
+        # The archives fill short series up with missing values.
+        for cells in channels:
+            while cells and cells[-1].strip().casefold() in MISSING:
+                cells.pop()
+        if len(channels) != len(cases[0][1]):
+            raise LonglagError(f"{file}, row {line}: {len(channels)} channels, but {len(cases[0][1])} above.")
+        if len(sizes := {len(cells) for cells in channels}) > 1 or not channels[0]:
+            raise LonglagError(f"{file}, row {line}: each channel needs as many values, got {sorted(sizes)}.")
+    ends = list(accumulate(len(channels) * len(channels[0]) for _, channels, _ in cases))
+
+    def place(index: int) -> str:
+        case = int(np.searchsorted(ends, index, "right"))
+        line, channels, _ = cases[case]
+        channel, step = divmod(index - (ends[case - 1] if case else 0), len(channels[0]))
+        return f"{file}, row {line}{f', channel {channel + 1}' * (len(channels) > 1)}, column {step + offset}"
+
+    flat = [cell for _, channels, _ in cases for cells in channels for cell in cells]
+    examples = []
+    for (line, channels, label), values in zip(
+        cases, np.split(parse_numbers(flat, place, decimal, separator), ends[:-1]), strict=True
+    ):
+        where = f"{file}, row {line}"
+        label = checked_label(label or "", partial(str, where)) if labelled else label or ""
+        examples.append(Example(np.ascontiguousarray(values.reshape(len(channels), -1).T), label, where))
+    return examples
+
+
+def _after_data(file: File, text: str, start: int) -> Iterator[Case]:
+    """The cases of a .ts or ARFF file. Both put the label last."""
+    head = text[:start].lower()
+    if re.search(r"^\s*@(timestamps|targetlabel)\s+true", head, re.MULTILINE):
+        raise LonglagError(
+            f"{file} has time stamps or numeric targets. Only classes of plain series are read."
+        )
+    arff = re.search(r"^\s*@attribute", head, re.MULTILINE)
+    labelled = not re.search(r"^\s*@classlabel\s+false", head, re.MULTILINE)
+    declared = re.search(r"@classlabel\s+true(.*)", text[:start], re.IGNORECASE)
+    classes = declared[1].split() if declared else []
+    if len(set(map(str.casefold, classes))) < len(set(classes)):
+        raise LonglagError(f"{file} declares classes that differ only in case. Rename one of each such pair.")
+    for number, line in enumerate(text[start:].split("\n"), head.count("\n") + 1):
+        line = line.strip()
+        if line and not line.startswith(("#", "%")):
+            values, mark, label = line.rpartition("," if arff else ":") if labelled else (line, ":", "")
+            if not mark:
+                raise LonglagError(f"{file}, row {number}: the label is missing. Is the file cut short?")
+            channels = values.strip(" '\"").split("\\n" if arff else ":")
+            yield number, [channel.split(",") for channel in channels], label.strip(" \t'\"")
+
+
+def _in_table(file: File, text: str) -> tuple[str | None, list[Case], int]:
+    """The separator, cases and first column of values of a table. Without a header, the label comes first."""
+    separator, rows = read_rows(file, text, SEPARATORS + " ")
+    first = next(
+        (
+            i
+            for i, (_, cells) in enumerate(rows)
+            if 2 * sum(map(is_number, cells[:20])) > sum(map(bool, cells[:20]))
+        ),
+        0,
+    )
+    named = [
+        i
+        for i, (_, cells) in enumerate(rows[: first + 1])
+        if set(map(name_key, cells)) & set(LABEL_NAMES[:5])
+    ]
+    label: int | None = 0
+    if named or (first and sum(map(bool, rows[first - 1][1])) >= sum(map(bool, rows[first][1]))):
+        first = named[-1] + 1 if named else first
+        names = list(map(name_key, rows[first - 1][1]))
+        label = next((i for i, name in enumerate(names) if name in LABEL_NAMES[:5]), None)
+        if names[0] in ("", "id", "index"):
+            rows, label = [(line, cells[1:]) for line, cells in rows], label and label - 1
+    cases: list[Case] = []
+    for line, cells in rows[first:]:
+        name = cells.pop(label) if label is not None and label < len(cells) else None
+        cases.append((line, [cells], name))
+    return separator, cases, 2 if label == 0 else 1
