@@ -53,24 +53,3 @@ hydra:
   callbacks:
     sweep:
       _target_: longlag.cli.sweep.SweepGuard
-  help:
-    template: |
-      longlag trains recurrent cells on long-range tasks and measures their gradient at every timestep.
-
-        longlag cell=lstm task=adding task.length=200    train one model
-        longlag -m cell=rnn,gru,lstm seed=0,1,2          sweep, and report
-        longlag experiment=quickstart                    run a named study
-        longlag list                                     cells, tasks and experiments, with their options
-        longlag report DIR...                            compare runs
-        longlag probe RUN_DIR                            explain a trained model's gradient
-        longlag check CELL                               test a cell of your own
-        longlag predict RUN_DIR FILE                     apply a trained model
-
-      Running a command again with the same hydra.run.dir or hydra.sweep.dir continues it.
-
-      == Groups: choose with group=name ==
-      $APP_CONFIG_GROUPS
-
-      == Keys: set with key=value ==
-      $CONFIG
-      --hydra-help lists Hydra's own flags.

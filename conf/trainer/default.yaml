@@ -2,7 +2,7 @@
 max_steps: 1000 # -1 for no limit
 max_epochs: null # for tasks that read a data set
 max_time: null # "DD:HH:MM:SS"
-val_check_interval: null # null is once an epoch, or every 100 steps on generated data
+val_check_interval: null # null is once an epoch, within 25 to 500 steps; on generated data, 100
 log_every_n_steps: 25
 limit_val_batches: 1.0 # a float is a share, an integer a count
 limit_test_batches: 1.0

@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from longlag.errors import LonglagError
+from longlag.errors import LonglagError, unknown
 
 COMMANDS = ("check", "list", "predict", "probe", "report")
 
@@ -14,9 +14,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
     try:
+        if command == "train" and arguments and arguments[0].isalpha():
+            raise unknown("command", arguments[0], COMMANDS)
         return importlib.import_module(f"longlag.cli.{command}").main(arguments)
     except LonglagError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as in `longlag list | head`
+        return 141

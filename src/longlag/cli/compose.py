@@ -87,6 +87,8 @@ def explained(error: Exception) -> LonglagError:
         return unknown(group, name, error.options)
     if found := re.match(r"Could not override '(?!hydra[./])([^'.]+)", str(error)):
         return unknown("key", found[1], [*Config.model_fields, "cells", "experiment"])
+    if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+        return LonglagError(f"{found[1]} has several values. Add -m to sweep them, or write a list as [a,b].")
     lines = str(error).partition("Config search path")[0].strip().splitlines()
     cause = str(error.__cause__ or "").splitlines()[:1]
     return LonglagError(" ".join(line.strip() for line in lines + cause))

@@ -162,7 +162,7 @@ def _finish(sweep: Sweep) -> Counter[str]:
 
 
 def _settle(path: Path, jobs: list[Path]) -> dict[Path, dict[str, Any]]:
-    """Each job's result. One that says `running` and has no process was killed, by a launcher or the system."""
+    """Each job's result. One that says `running` but has no process was killed."""
     results = {}
     for job in jobs or sorted(
         file.parent for file in path.glob("**/config.yaml") if "wandb" not in file.relative_to(path).parts

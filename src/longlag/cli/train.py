@@ -19,18 +19,43 @@ with importing("torch"):
 
     from longlag.cli import launchers, sweep
     from longlag.cli.compose import explained, resolve, store_groups
+    from longlag.registry import cells, tasks
     from longlag.training.job import run_job
+
+USAGE = """\
+longlag trains recurrent cells on long-range tasks and measures their gradient at every timestep.
+
+  longlag cell=lstm task=adding task.length=200    train one model
+  longlag -m cell=rnn,gru,lstm seed=0,1,2          sweep, and report
+  longlag experiment=quickstart                    run a named study
+  longlag list                                     cells, tasks and experiments, with their options
+  longlag report DIR...                            compare runs
+  longlag probe RUN_DIR                            explain a trained model's gradient
+  longlag check CELL                               test a cell of your own
+  longlag predict RUN_DIR FILE                     apply a trained model
+
+Running a command again with the same hydra.run.dir or hydra.sweep.dir continues it.
+
+cell: {cells}
+task: {tasks}
+optimizer: adam, rmsprop, sgd
+
+Set any key below with key=value. --hydra-help lists Hydra's own flags.
+"""
 
 
 def job(composed: DictConfig) -> float:
     """Run one job, here or in a launcher's worker. Returns its best validation loss, for sweepers."""
     runtime = HydraConfig.get()
-    config, path = resolve(composed, runtime.overrides.task), Path(runtime.runtime.output_dir)
+    overrides, path = runtime.overrides.task, Path(runtime.runtime.output_dir)
     if runtime.mode == RunMode.MULTIRUN:
         group = Path(runtime.sweep.dir).absolute().name
-        result = run_job(config, path, group, **launchers.prepare_worker(runtime))
+        result = run_job(resolve(composed, overrides), path, group, **launchers.prepare_worker(runtime))
     else:
-        result = run_job(config, path)
+        try:
+            result = run_job(resolve(composed, overrides), path)
+        except LonglagError as error:
+            raise SystemExit(error) from error  # past Hydra, which would add a line of its own
         if result["status"] == "failed":
             sys.exit(1)
     return result["metrics"]["val/loss"] if result["status"] == "finished" else math.inf
@@ -38,6 +63,9 @@ def job(composed: DictConfig) -> float:
 
 def main(argv: list[str]) -> int:
     store_groups()
+    if {"-h", "--help"} & set(argv):  # Hydra's own help takes over a second to list its groups
+        print(USAGE.format(cells=", ".join(cells.all()), tasks=", ".join(tasks.all())))
+        argv = ["--cfg=job", *(word for word in argv if word not in ("-h", "--help"))]
     if Path("conf").is_dir() and not any(word.startswith(("--config-dir", "-cd")) for word in argv):
         argv = ["--config-dir=conf", *argv]
     app = hydra.main(config_path="pkg://longlag.conf", config_name="config", version_base="1.3")(job)
@@ -57,7 +85,7 @@ def main(argv: list[str]) -> int:
         except OSError as error:
             raise LonglagError(str(error)) from error
         except SystemExit as stop:
-            if isinstance(stop.code, LonglagError):
+            if isinstance(stop.code, Exception):
                 raise stop.code from None
             return int(stop.code or 0)
     return 0

@@ -14,6 +14,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.utilities import move_data_to_device
 
 from longlag.training.directory import FORMAT, RunDirectory
+from longlag.training.hooks import FewHooks
 from longlag.training.monitor import Monitor
 from longlag.training.saved import load_weights, read_checkpoint
 
@@ -30,7 +31,7 @@ class CheckpointFiles(TorchCheckpointIO):
         return read_checkpoint(Path(path))
 
 
-class Checkpoints(pl.Callback):
+class Checkpoints(FewHooks, pl.Callback):
     """Saves the run at every validation, then calls `on_saved`."""
 
     def __init__(self, directory: RunDirectory, monitor: Monitor, on_saved: Callable[[], None]) -> None:
@@ -64,7 +65,7 @@ class Checkpoints(pl.Callback):
             self._saved_best_step = step
 
     def on_save_checkpoint(self, trainer: pl.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        device = self.module.device
+        device = trainer.strategy.root_device
         own = {
             "rng": torch.get_rng_state(),
             "cuda_rng": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
@@ -89,7 +90,7 @@ class Checkpoints(pl.Callback):
         self._own = checkpoint["ranks"][trainer.global_rank]
 
     def on_fit_start(self, trainer: pl.Trainer, _: Any) -> None:
-        own, device = self._own, self.module.device
+        own, device = self._own, trainer.strategy.root_device
         if own is None:
             if trainer.global_rank:  # the same weights on every rank, but not the same dropout
                 torch.manual_seed(self.module.config.seed + 2**32 * trainer.global_rank)

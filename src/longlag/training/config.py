@@ -127,6 +127,7 @@ class Trainer(Section):
     def distributed(self) -> bool:
         """Whether the run may take several processes."""
         one = len(self.devices) == 1 if isinstance(self.devices, list) else self.devices == 1
+        one = one or (self.devices == "auto" and self.accelerator == "cpu")
         return not one or self.num_nodes > 1 or self.strategy != "auto"
 
 
@@ -168,6 +169,8 @@ class Config(Section):
         path = error["loc"][::2] if error["loc"][:1] == ("optimizer",) else error["loc"][:2]
         if error["type"] == "missing":
             reason = "is missing."
+        elif error["type"].startswith("union_tag"):
+            reason = "should be chosen as optimizer=adam, optimizer=sgd or optimizer=rmsprop."
         else:
             reason = cause or f"should {error['msg'].partition('should ')[2]}; got {error['input']!r}."
         raise LonglagError(f"{'.'.join(map(str, path)) or 'The config'} {reason}")

@@ -1,4 +1,4 @@
-"""A task's batches for Lightning. Each is a function of the seed and the step, so a run can resume anywhere."""
+"""A task's batches for Lightning. They depend on seed and step alone, so a run can resume anywhere."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -30,15 +30,25 @@ class Scored:
         self.batch = batch
         self.inputs = batch.inputs
         self.rows, self.steps = batch.mask.nonzero(as_tuple=True)
-        self.targets = batch.targets[self.rows, self.steps].unsqueeze(1)
+        self._at_end = len(self.rows) == len(batch.mask) and bool(batch.mask[:, -1].all())
+        self.targets = self.pick(batch.targets).unsqueeze(1).contiguous()
         self.weight = 1.0
+
+    def pick(self, values: Tensor) -> Tensor:
+        """The scored steps, `[scored, ...]`, of `[batch, time, ...]`. Slices are quicker than indices."""
+        if self._at_end:
+            return values[:, -1]
+        if len(self.rows) == self.batch.mask.numel():
+            return values.flatten(0, 1)
+        return values[self.rows, self.steps]
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Scored":
         """Move in place. `batch` stays on the host, where its lengths can be read without waiting."""
         for name in ("inputs", "rows", "steps", "targets"):
             tensor = getattr(self, name)
             kind = dtype if tensor.is_floating_point() else tensor.dtype
-            setattr(self, name, tensor.to(device, kind, non_blocking=True))
+            if tensor.device != device or tensor.dtype != kind:
+                setattr(self, name, tensor.to(device, kind, non_blocking=True))
         return self
 
 
@@ -65,7 +75,7 @@ class TaskData(pl.LightningDataModule):
         self.width = max(setup.model.sizes.hidden_size, setup.model.sizes.output_size)
 
     def train_dataloader(self) -> Stream:
-        return Stream(self._training)
+        return Stream(lambda: _in_bursts(self._training()))
 
     def val_dataloader(self) -> Stream:
         return Stream(lambda: iter(self._validation))
@@ -115,6 +125,13 @@ class TaskData(pl.LightningDataModule):
             raise LonglagError(f"{type(task).__name__} has no {split} batches.")
         batches = (task.batch(split, self.config.seed, step) for step in range(count))
         return (Scored(_joined(group)) for group in _groups(batches, self.width))
+
+
+def _in_bursts(batches: Iterator[Scored]) -> Iterator[Scored]:
+    """The same batches, made several in a row: a generator's code is twice as fast while it is in cache."""
+    for first in batches:
+        small = first.inputs.numel() < 2**16 and not torch.distributed.is_initialized()
+        yield from [first, *itertools.islice(batches, 15 if small else 0)]
 
 
 def select_rows(batch: Batch, rows: slice) -> Batch:

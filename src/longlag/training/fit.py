@@ -4,7 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pytorch_lightning as pl
@@ -27,7 +27,7 @@ from longlag.training.result import title_of
 from longlag.training.setup import Setup
 from longlag.training.tracking import Tracker, wandb_mode
 
-DEFAULT_VAL_INTERVAL = 100
+DEFAULT_VAL_INTERVAL, MIN_VAL_INTERVAL, MAX_VAL_INTERVAL = 100, 25, 500
 OWN_OPTIONS = {"max_epochs", "limit_val_batches", "limit_test_batches"}
 """Options that keep Lightning's names, but count the task's epochs and batches, which it never sees."""
 
@@ -71,6 +71,10 @@ class Fit:
         except Diverged as diverged:
             self._update_result()
             self.result.update(status="diverged", error=str(diverged), steps=diverged.step)
+        except Exception:
+            with suppress(OSError):
+                self.history.save()
+            raise
         self.history.save()
 
     def _close(self) -> None:
@@ -115,7 +119,7 @@ class Fit:
         if batches := self.module.task.epoch_batches():
             ranks = make_trainer(self.config).world_size if options.distributed else 1
             epoch = batches / (parts * (1 if self.data.carries_state else ranks))
-            interval = math.ceil(epoch)
+            interval = min(math.ceil(epoch * math.ceil(MIN_VAL_INTERVAL / epoch)), MAX_VAL_INTERVAL)
             if options.max_epochs:
                 limit = math.ceil(epoch * options.max_epochs)
                 steps = limit if steps < 0 else min(steps, limit)

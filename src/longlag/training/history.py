@@ -43,6 +43,12 @@ class History:
         self.curves[name][step] = table.add_column(0, "step", pa.repeat(step, len(table)))
         self._unsaved.add(name)
 
+    def drop_after(self, step: int) -> None:
+        self.rows = [row for row in self.rows if row["step"] <= step]
+        self._lines.clear()
+        for name, tables in self.curves.items():
+            self.curves[name] = {probed: table for probed, table in tables.items() if probed <= step}
+
     def save(self) -> None:
         # Only the rows since the last save are formatted, unless they bring a new column.
         start = max(len(self._lines) - 1, 0)
@@ -51,7 +57,7 @@ class History:
             self._columns, start = columns, 0
         self._lines[start:] = [_line([row.get(name) for name in columns]) for row in self.rows[start:]]
         self.directory.write("metrics.csv", _line(list(columns)) + "".join(self._lines))
-        for name in self._unsaved:
+        for name in filter(self.curves.get, self._unsaved):
             table = pa.concat_tables(self.curves[name].values())
             self.directory.write(f"{name}.parquet", lambda file, table=table: pq.write_table(table, file))  # type: ignore[misc]
         self._unsaved.clear()

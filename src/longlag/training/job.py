@@ -14,7 +14,7 @@ from longlag.training.directory import RunDirectory, locked
 from longlag.training.result import closing_line, new_result, source_hashes, title_of
 from longlag.training.setup import arithmetic, set_up
 from longlag.training.signals import interruptible
-from longlag.training.startup import importing
+from longlag.training.startup import import_lightning
 
 
 def run_job(
@@ -69,6 +69,7 @@ def _attempt(
         directory.write_result(result)
         if directory.writes:
             (directory.path / "traceback.txt").unlink(missing_ok=True)
+        import_lightning()
         task, _, model = setup = set_up(config)
         directory.write_json("task.json", {"fingerprint": task.fingerprint(), "fitted": task.fitted})
         result.update(
@@ -78,8 +79,8 @@ def _attempt(
             baseline=float(task.baseline()),
             baseline_metrics={name: float(value) for name, value in task.baseline_metrics().items()},
         )
-        with importing("pytorch_lightning"):
-            from longlag.training.fit import Fit
+        from longlag.training.fit import Fit
+
         fit = Fit(config, setup, directory, result, bar)
         fit.run(group)
     except Exception as error:
@@ -91,8 +92,8 @@ def _attempt(
     except BaseException:
         result["status"] = "interrupted"
         if directory.writes:
-            where = f"hydra.{'sweep' if group else 'run'}.dir={directory.path.parent if group else directory.path}"
-            print(f"{title_of(result)} interrupted. To go on, run it again with {where}", file=sys.stderr)
+            advice = "" if group else f" To go on, run the same command with hydra.run.dir={directory.path}"
+            print(f"{title_of(result)} interrupted at step {result['steps']}.{advice}", file=sys.stderr)
         raise
     finally:
         # wandb first: a run that is killed in between is then resumed, and its wandb run made whole.
@@ -110,6 +111,7 @@ def _attempt(
 def _is_first_process(config: Config) -> bool:
     if not config.trainer.distributed:
         return True
+    import_lightning()
     from longlag.training.fit import make_trainer
 
     return make_trainer(config).is_global_zero
@@ -117,7 +119,7 @@ def _is_first_process(config: Config) -> bool:
 
 def _one_line(error: Exception, config: Config) -> str:
     """The cause, and the line of the cell or the task that it came from."""
-    message = " ".join(str(error).split())[:500].rstrip(".")
+    message = " ".join(str(error).split())[:500].rstrip(".!")
     if isinstance(error, LonglagError):
         return f"{message}."
     plugins = {str(cells[config.cell.name].file), str(tasks[config.task.name].file)}

@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
 
 
 class SequenceModel(nn.Module):
-    """Maps inputs, `[batch, time, input_size]` or integers `[batch, time]`, to `[batch, time, output_size]`."""
+    """From `[batch, time, input_size]`, or integers `[batch, time]`, to `[batch, time, output_size]`."""
 
     def __init__(self, config: Config, sizes: Sizes) -> None:
         super().__init__()

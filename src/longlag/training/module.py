@@ -10,9 +10,11 @@ from torch import Tensor
 
 from longlag.cell import State, describe
 from longlag.errors import LonglagError
+from longlag.flow.regulariser import pascanu
 from longlag.task import Batch, Task
 from longlag.training.config import Config
 from longlag.training.data import Scored
+from longlag.training.hooks import FewHooks
 from longlag.training.scores import Scores
 from longlag.training.setup import Setup
 from longlag.training.truncation import detached, run_truncated
@@ -24,7 +26,7 @@ OPTIMIZERS: dict[str, Any] = {
 }
 
 
-class SequenceModule(pl.LightningModule):
+class SequenceModule(FewHooks, pl.LightningModule):
     """Trains a model on a task.
 
     `self.log` would cost a tenth of a small model's step, and round to float32. So each step's scalars wait
@@ -43,6 +45,13 @@ class SequenceModule(pl.LightningModule):
         self._scores: dict[str, Scores] = {}
         self._evaluation_state: list[State] | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this name twice for each hook, and nn.Module's checks would be a tenth of the loop.
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.model(inputs, lengths)
 
@@ -51,20 +60,24 @@ class SequenceModule(pl.LightningModule):
         if options.weight_noise:
             self._add_weight_noise(options.weight_noise)
         x = self.model.embed(scored.inputs)
-        state = self.carried if batch.continues else None
+        first = self.carried if batch.continues else None
         if options.truncate:
-            y, state = run_truncated(self.model.stack, x, state, batch, options.truncate)
+            y, state = run_truncated(self.model.stack, x, first, batch, options.truncate)
         else:
-            y, state = self.model.stack(x, state, batch.lengths)
+            y, state = self.model.stack(x, first, batch.lengths)
         self.carried = detached(state)
-        outputs = self.model.read(y[scored.rows, scored.steps])
+        outputs = self.model.read(scored.pick(y))
         loss = step_losses(self.task, outputs, scored.targets).sum() * scored.weight
         self.window["train/loss"].append(loss.detach())
         if options.regulariser:
-            omega = self._omega(x, scored)
+            omega = self._omega(x, first, scored)
             self.window["train/omega"].append(omega.detach())
             loss = loss + options.regulariser * omega
         return loss
+
+    def optimizer_zero_grad(self, *_: Any) -> None:
+        for parameter in self._trained:  # as the optimizer's own method does, without its profiling wrappers
+            parameter.grad = None
 
     def on_after_backward(self) -> None:
         if self._without_noise:
@@ -72,7 +85,7 @@ class SequenceModule(pl.LightningModule):
                 torch._foreach_copy_(self._trained, self._without_noise)
 
     def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
-        """Record the gradient's norm, then clip. In float32 the norm would overflow long before the gradient."""
+        """Record the norm, then clip. In float32 the norm would overflow long before the gradient does."""
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, torch.float64)))
         self.window["train/grad_norm"].append(norm)
@@ -114,7 +127,7 @@ class SequenceModule(pl.LightningModule):
         state = self._evaluation_state if batch.continues else None
         y, self._evaluation_state = self.model.stack(self.model.embed(scored.inputs), state, batch.lengths)
         outputs = self.model.read(y)
-        losses = step_losses(task, outputs[scored.rows, scored.steps], scored.targets)
+        losses = step_losses(task, scored.pick(outputs), scored.targets)
         self._scores[prefix].update(losses, outputs, on_device(batch, self.device))
 
     @torch.no_grad()
@@ -123,15 +136,13 @@ class SequenceModule(pl.LightningModule):
         self._without_noise = [parameter.clone() for parameter in self._trained]
         torch._foreach_add_(self._trained, [torch.randn_like(p) for p in self._trained], alpha=deviation)
 
-    def _omega(self, x: Tensor, scored: Scored) -> Tensor:
-        from longlag.flow.regulariser import pascanu
-
+    def _omega(self, x: Tensor, state: list[State] | None, scored: Scored) -> Tensor:
         def loss_per_sample(y: Tensor) -> Tensor:
-            outputs = self.model.readout(y[scored.rows, scored.steps])
+            outputs = self.model.readout(scored.pick(y))
             losses = step_losses(self.task, outputs, scored.targets)
             return losses.new_zeros(len(y)).index_add(0, scored.rows, losses)
 
-        return pascanu(self.model.stack, x.detach(), loss_per_sample, scored.batch.lengths)
+        return pascanu(self.model.stack, x.detach(), loss_per_sample, scored.batch.lengths, state=state)
 
 
 def step_losses(task: Task, outputs: Tensor, targets: Tensor) -> Tensor:

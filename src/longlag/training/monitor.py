@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 
 from longlag.training.history import History
+from longlag.training.hooks import FewHooks
 from longlag.training.module import SequenceModule
 
 
@@ -33,7 +34,7 @@ class Standing:
     stopped_by: str | None = None
 
 
-class Monitor(pl.Callback):
+class Monitor(FewHooks, pl.Callback):
     """Moves the module's scalars to the history, and draws the conclusions from them."""
 
     def __init__(self, module: SequenceModule, history: History) -> None:
@@ -41,12 +42,16 @@ class Monitor(pl.Callback):
         self.history = history
         self.standing = Standing()
         self.best_weights: dict[str, torch.Tensor] = {}
+        self._earlier_seconds = 0.0
         self._started = time.monotonic()
 
     @property
     def seconds(self) -> float:
         """The time spent on the steps that count, over all the sittings of the run."""
-        return time.monotonic() - self._started
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def on_fit_start(self, *_: Any) -> None:
+        self._started = time.monotonic()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_step % self.module.config.trainer.log_every_n_steps == 0:
@@ -89,6 +94,7 @@ class Monitor(pl.Callback):
             for name in watched:
                 if not math.isfinite(series[name][index]):
                     step -= steps - 1 - index
+                    self.history.drop_after(step)
                     self.history.log(step, {name: float(values[index]) for name, values in series.items()})
                     raise Diverged(name, step)
         means = {name: float(values.mean()) for name, values in series.items()}
@@ -99,7 +105,7 @@ class Monitor(pl.Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = dict(state_dict)
-        self._started = time.monotonic() - state.pop("seconds")
+        self._earlier_seconds = state.pop("seconds")
         self.best_weights = state.pop("best_weights")
         self.standing = Standing(**state)
 

@@ -13,6 +13,7 @@ from longlag.flow.profile import lag_profile, last_scored
 from longlag.task import Batch
 from longlag.training.data import select_rows
 from longlag.training.history import History
+from longlag.training.hooks import FewHooks
 from longlag.training.module import SequenceModule, on_device, step_losses
 
 FIRST_GAP = 100
@@ -31,7 +32,7 @@ def is_probe_step(step: int, every: int | None) -> bool:
     return due == step
 
 
-class Probe(pl.Callback):
+class Probe(FewHooks, pl.Callback):
     """Logs the lag profile, and the diagnostics that the config names."""
 
     def __init__(self, module: SequenceModule, history: History) -> None:
@@ -50,12 +51,14 @@ class Probe(pl.Callback):
 
     def measure(self, trainer: pl.Trainer) -> None:
         """Probe the weights as they are now, unless this step has been probed."""
-        step, model = trainer.global_step, self.module.model
+        step, model, task = trainer.global_step, self.module.model, self.module.task
         if (
             not (self.options.enabled and trainer.is_global_zero)
             or step in self.history.curves["gradient_flow"]
         ):
             return
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            return  # the run has diverged, and is about to be ended
         batch = on_device(self._batch, self.module.device)
         targets = batch.targets[torch.arange(len(batch.mask)), last_scored(batch.mask)].unsqueeze(1)
         weight, bias = model.readout.weight.detach().double(), model.readout.bias.detach().double()
@@ -67,7 +70,7 @@ class Probe(pl.Callback):
 
         def loss(y: Tensor) -> Tensor:
             wide = targets.double() if targets.is_floating_point() else targets
-            return step_losses(self.module.task, readout(y), wide)
+            return step_losses(task, readout(y), wide)
 
         profile = lag_profile(model.stack, x, batch.mask, loss)
         scalars = {"decay_per_step": profile.decay_per_step, "horizon": profile.horizon}
@@ -77,7 +80,14 @@ class Probe(pl.Callback):
             from longlag.flow.diagnostics import diagnose
 
             found = diagnose(
-                self.options.diagnostics, model.stack, x, batch.mask, loss, readout, batch.relevant
+                self.options.diagnostics,
+                model.stack,
+                x,
+                batch.mask,
+                loss,
+                readout,
+                batch.relevant,
+                task.value_channel,
             )
             self.history.log(step, {f"diagnostics/{name}": value for name, value in found.scalars.items()})
             if found.curves:
@@ -99,6 +109,6 @@ def _columns(curves: Mapping[str, Any]) -> dict[str, np.ndarray]:
     labels = np.repeat([labels for labels, _ in lines], [len(values) for _, values in lines], axis=0)
     return {
         **dict(zip(("curve", "line", "x_label", "y_label"), labels.T, strict=True)),
-        "x": np.concatenate([np.arange(len(values)) for _, values in lines]),
+        "x": np.concatenate([curves[labels[0]].x for labels, _ in lines]),
         "y": np.concatenate([values for _, values in lines]).astype(np.float64),
     }

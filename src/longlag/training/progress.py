@@ -7,9 +7,10 @@ import pytorch_lightning as pl
 from tqdm import tqdm
 
 from longlag.training.history import History
+from longlag.training.hooks import FewHooks
 
 
-class Progress(pl.Callback):
+class Progress(FewHooks, pl.Callback):
     """Counts steps, beside the latest losses. In a log file it shows twice a minute."""
 
     bar: tqdm | None = None

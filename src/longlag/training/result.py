@@ -18,7 +18,7 @@ PROGRESS = (
 
 
 def new_result(config: Config, earlier: dict[str, Any]) -> dict[str, Any]:
-    """The result of a run that is starting. It keeps the progress of an `earlier` sitting until it has more."""
+    """The result of a run that is starting, with the progress of an `earlier` sitting."""
     return {
         "status": "running",
         "error": None,

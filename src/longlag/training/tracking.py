@@ -16,6 +16,7 @@ from longlag.errors import LonglagError
 from longlag.training.config import Config
 from longlag.training.heat_map import heat_map
 from longlag.training.history import History
+from longlag.training.startup import importing
 
 MAX_POINTS = 2000
 """Of one line in a chart. Longer ones are thinned evenly and keep both ends; the files keep every point."""
@@ -40,7 +41,8 @@ class Tracker:
         folder = directory.path.absolute() / "wandb"
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ["WANDB_DATA_DIR"] = str(folder)  # where tables wait to be uploaded
-        import wandb
+        with importing("wandb"):
+            import wandb
 
         identity = directory.read_json("wandb/run.json").get("id") or uuid.uuid4().hex[:12]
         if mode != "online":
@@ -147,4 +149,5 @@ def _chart(lines: dict[str, pa.Table], x: str, y: str, title: str) -> Any:
         points = [point for point in points if math.isfinite(point[1])]
         kept = np.linspace(0, len(points) - 1, min(len(points), MAX_POINTS, MAX_ROWS // len(lines)))
         rows += [[*points[round(index)], name] for index in kept]
-    return wandb.plot.line(wandb.Table(columns=[x, y, "line"], data=rows), x, y, stroke="line", title=title)
+    # Given as `data`, the rows would make wandb import pandas.
+    return wandb.plot.line(wandb.Table(columns=[x, y, "line"], rows=rows), x, y, stroke="line", title=title)
