@@ -1,6 +1,7 @@
 from . import init as init
 from .cell import Cell as Cell
 from .cell import State as State
+from .checks.suite import check_cell as check_cell
 from .convert import from_torch as from_torch
 from .errors import LonglagError as LonglagError
 from .flow.gates import gate_values as gate_values

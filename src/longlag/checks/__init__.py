@@ -1,0 +1,1 @@
+"""Checks that a cell keeps to its contract, for `longlag check` and for its author's tests."""

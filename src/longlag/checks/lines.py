@@ -1,0 +1,112 @@
+"""Follows a cell's own code line by line, so that a failed check can name the line at fault."""
+
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+import longlag
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}\n    {linecache.getline(self.file, self.number).strip()}"
+
+
+class Value(NamedTuple):
+    """A copy of a tensor, and the line that left it in a variable or returned it."""
+
+    line: Line
+    tensor: Tensor
+
+
+class Trace:
+    """What the author's lines did during `run()`.
+
+    `values` are in order of appearance. `returns` has the line at which each function last returned, and
+    `writes` the lines after which one of `watched`, or an attribute of `cell`, had changed.
+    """
+
+    def __init__(self, run: Callable[[], object], cell: nn.Module, watched: Sequence[Tensor] = ()) -> None:
+        self.values: list[Value] = []
+        self.returns: dict[str, Line] = {}
+        self.writes: list[Line] = []
+        self._cell, self._watched = cell, watched
+        self._seen: dict[tuple[int, int], Tensor] = {}
+        self._stamp = self._current_stamp()
+        self._lines: dict[FrameType, Line] = {}
+        outer = sys.gettrace()
+        sys.settrace(self._enter)
+        try:
+            run()
+        except longlag.LonglagError:
+            pass  # the check reports it; what ran before it is still of use
+        finally:
+            sys.settrace(outer)
+
+    def _enter(self, frame: FrameType, *_: Any) -> Any:
+        # Inside a custom autograd function nothing has a gradient, and rightly so.
+        in_function = frame.f_back and Path(frame.f_back.f_code.co_filename).match("autograd/function.py")
+        if in_function or not _is_authors(frame.f_code.co_filename):
+            return None
+        self._note(dict(frame.f_locals), self._lines.get(frame.f_back) if frame.f_back else None)
+        return self._follow
+
+    def _follow(self, frame: FrameType, event: str, result: Any) -> Any:
+        line = self._lines.get(frame)
+        self._note([dict(frame.f_locals), result if event == "return" else None], line)
+        self._lines[frame] = Line(frame.f_code.co_filename, frame.f_lineno)
+        if event == "return":
+            self.returns[frame.f_code.co_name] = self._lines.pop(frame)
+        return self._follow
+
+    def _note(self, variables: Any, line: Line | None) -> None:
+        for tensor in tree_leaves(variables):
+            if isinstance(tensor, Tensor) and (id(tensor), tensor._version) not in self._seen:
+                self._seen[id(tensor), tensor._version] = tensor
+                if line:
+                    with torch.enable_grad():
+                        self.values.append(Value(line, tensor.clone()))
+        if line and (stamp := self._current_stamp()) != self._stamp:
+            self._stamp = stamp
+            self.writes.append(line)
+
+    def _current_stamp(self) -> list[tuple[int, int]]:
+        held = tree_leaves([self._watched, [vars(module) for module in self._cell.modules()]])
+        return [(id(value), value._version if isinstance(value, Tensor) else 0) for value in held]
+
+
+def first_where(traces: Iterable[Trace], faulty: Callable[..., bool]) -> Line | None:
+    """The first line at which the traces part ways, or at which their values, side by side, are `faulty`."""
+    for values in zip(*(trace.values for trace in traces), strict=False):
+        if len({value.line for value in values}) > 1 or faulty(*(value.tensor for value in values)):
+            return values[0].line
+    return None
+
+
+def raised_at(error: BaseException) -> Line | None:
+    """The innermost of the author's lines in the error's traceback."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_authors(frame.filename)]
+    return Line(frames[-1].filename, frames[-1].lineno or 0) if frames else None
+
+
+@cache
+def _is_authors(file: str) -> bool:
+    """Not Python's, torch's or longlag's own code. The stock plugins count as an author's."""
+    path, core = Path(file), Path(longlag.__file__).parent
+    if path.is_relative_to(core):
+        return path.is_relative_to(core / "plugins")
+    standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
+    return not (standard or file.startswith("<frozen") or path.is_relative_to(Path(torch.__file__).parent))
