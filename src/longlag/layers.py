@@ -1,16 +1,16 @@
 """A cell run over time, and layers of such."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, cast, get_args
+from typing import cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from longlag.cell import Cell, State, describe
-from longlag.engine import eager
+from longlag.engine import choice, fused
+from longlag.engine.choice import Engine
 from longlag.errors import LonglagError, unknown
 
-Engine = Literal["auto", "fused", "eager"]
 Lengths = Tensor | Sequence[int] | None
 
 
@@ -33,8 +33,16 @@ class Recurrent(nn.Module):
         Steps from `lengths[b]` on are padding: they leave the state as it was and give zero output.
         """
         state, lengths = self.checked(x, state, lengths)
-        self.engine_used = "eager"
-        return eager.run(self.cell, x, state, lengths)
+        y, state, used = choice.run(self.engine, self.cell, x, state, lengths)
+        if used != self.engine_used:
+            self.engine_used = used
+        return y, state
+
+    def kernel_source(self, batch_size: int = 32) -> str:
+        """The generated kernel for the device that the cell is on. Raises if the cell cannot be fused."""
+        state = self.cell.initial_state(batch_size)
+        x = state[0].new_zeros(batch_size, 1, self.cell.input_size)
+        return fused.kernel_for(self.cell, x, state)[0].source(batch_size)
 
     def checked(self, x: Tensor, state: State | None, lengths: Lengths) -> tuple[State, Tensor | None]:
         """The first state and the lengths that a call would use, or an error that names the bad argument."""

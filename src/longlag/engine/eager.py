@@ -1,16 +1,22 @@
 """The Python loop over a cell's steps. It defines what every other engine must compute."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from longlag.cell import Cell, State
+from longlag.cell import State
+
+Step = Callable[[Tensor, State], tuple[Tensor, State]]
 
 
-def run(cell: Cell, x: Tensor, state: State, lengths: Tensor | None) -> tuple[Tensor, State]:
+def run(
+    cell: Step, output_size: int, x: Tensor, state: State, lengths: Tensor | None
+) -> tuple[Tensor, State]:
     """Outputs, `[batch, time, output]`, and the last state."""
     batch, time, _ = x.shape
     if batch == 0 or time == 0:
-        return x.new_zeros(batch, time, cell.output_size), state
+        return x.new_zeros(batch, time, output_size), state
     live = live_steps(lengths, time)
     shortest, longest = (time, time) if lengths is None else map(int, lengths.aminmax())
     outputs = []
@@ -19,7 +25,7 @@ def run(cell: Cell, x: Tensor, state: State, lengths: Tensor | None) -> tuple[Te
             cell(x_t, state) if live is None or t < shortest else padded_step(cell, x_t, state, live[:, t])
         )
         outputs.append(y)
-    padding = (outputs[0] if outputs else x).new_zeros(batch, cell.output_size)
+    padding = (outputs[0] if outputs else x).new_zeros(batch, output_size)
     return torch.stack(outputs + [padding] * (time - longest), 1), state
 
 
@@ -28,7 +34,7 @@ def live_steps(lengths: Tensor | None, time: int) -> Tensor | None:
     return None if lengths is None else torch.arange(time, device=lengths.device) < lengths[:, None]
 
 
-def padded_step(cell: Cell, x: Tensor, state: State, live: Tensor) -> tuple[Tensor, State]:
+def padded_step(cell: Step, x: Tensor, state: State, live: Tensor) -> tuple[Tensor, State]:
     """One step that only the rows where `live`, `[batch]`, is true take. At least one row is live.
 
     A finished row repeats a live row's step and drops the result. Its own padding, or zeros in its place,

@@ -1,0 +1,208 @@
+"""The ATen operations that can be fused, by name. One more is one more line in one of these tables.
+
+A composite must have torch's gradient as well as its value: at ties, at zero, and where a branch that
+is not taken would overflow.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, where
+
+from longlag.engine.graph import Node, Unsupported, apply
+
+# These move elements without computing.
+MOVES = frozenset(
+    """alias cat chunk clone diagonal expand flip narrow permute repeat roll select slice split
+    split_with_sizes squeeze stack t transpose unbind unfold unsafe_split unsafe_split_with_sizes unsqueeze
+    view _unsafe_view""".split()
+)
+
+_UNARY = "abs atan cos erf exp expm1 floor log log1p neg sigmoid sin sqrt tanh".split()
+_BINARY = "add div eq le lt maximum mul pow sub".split()
+ELEMENTWISE: dict[str, Callable[..., Node]] = {
+    **{name: partial(apply, name) for name in (*_UNARY, *_BINARY, "where")},
+    "detach": partial(apply, "stop"),
+    "rsub": lambda a, b: b - a,
+    "gt": lambda a, b: apply("lt", b, a),
+    "ge": lambda a, b: apply("le", b, a),
+    "ne": lambda a, b: 1 - apply("eq", a, b),
+    "minimum": lambda a, b: -apply("maximum", -a, -b),
+    "sign": lambda a: apply("lt", 0, a) - apply("lt", a, 0),
+    "ceil": lambda a: -apply("floor", -a),
+    "relu": lambda a: apply("where", apply("le", a, 0), 0, a),
+    **dict.fromkeys(("logical_not", "bitwise_not"), lambda a: apply("eq", a, 0)),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: 1 - apply("eq", a * b, 0)),
+    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: 1 - apply("eq", a, 0) * apply("eq", b, 0)),
+}
+
+Dims = int | Sequence[int] | None
+
+
+def axes(x: Tensor, dims: Dims) -> list[int]:
+    """The axes that a reduction's `dim` argument names."""
+    return [d % x.dim() for d in ([dims] if isinstance(dims, int) else dims or range(x.dim()))]
+
+
+def _count(x: Tensor, dims: Dims) -> int:
+    return math.prod(x.shape[d] for d in axes(x, dims))
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    x = x if min is None else where(x < min, min, x)
+    return x if max is None else where(x > max, max, x)
+
+
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    z = x if beta == 1 else x * beta
+    smooth = _clamp(z, max=threshold).exp().log1p()
+    return where(z > threshold, x, smooth if beta == 1 else smooth / beta)
+
+
+def _log_sigmoid(x: Tensor) -> tuple[Tensor]:
+    return (torch.minimum(x, torch.zeros_like(x)) - (-x.abs()).exp().log1p(),)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)).sigmoid()
+    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return where(x > 0, x * scale, (_clamp(x, max=0) * input_scale).expm1() * (alpha * scale))
+
+
+def _root(x: Tensor) -> Tensor:
+    """A square root whose gradient at zero is zero, as in torch's norms."""
+    return where(x == 0, 0, where(x == 0, 1, x).sqrt())
+
+
+def _norm(x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    if ord not in (1, 2, math.inf):
+        raise Unsupported(f"only the norms 1, 2 and inf are fused, not {ord}")
+    dim = axes(x, dim)
+    if ord == 2:
+        return _root((x * x).sum(dim, keepdim))
+    return x.abs().sum(dim, keepdim) if ord == 1 else x.abs().amax(dim, keepdim)
+
+
+def _var(x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    dim = axes(x, dim)
+    centred = x - x.mean(dim, True)
+    return (centred * centred).sum(dim, keepdim) / (
+        _count(x, dim) - (1 if correction is None else correction)
+    )
+
+
+def _scaled(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor]:
+    square = (x * x).mean(list(range(-len(shape), 0)), True)
+    x = x * (square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return (x if weight is None else x * weight,)
+
+
+def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor]:
+    (x,) = _scaled(x - x.mean(list(range(-len(shape), 0)), True), shape, weight, eps)
+    return (x if bias is None else x + bias,)
+
+
+def _group_norm(x: Tensor, weight: Any, bias: Any, n: int, c: int, hw: int, groups: int, eps: float) -> Any:
+    y = _layer_norm(x.view(n, groups, -1), [1], None, None, eps)[0].view(n, c, hw)
+    y = y if weight is None else y * weight.view(c, 1)
+    return (y if bias is None else y + bias.view(c, 1),)
+
+
+def _shifted(x: Tensor, dim: Dims) -> tuple[Tensor, Tensor]:
+    top = torch.ops.aten.detach(x.amax(axes(x, dim), True))
+    return x - top, top
+
+
+def _softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    weights = _shifted(x, dim)[0].exp()
+    return weights / weights.sum(dim, True)
+
+
+def _log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    x = _shifted(x, dim)[0]
+    return x - x.exp().sum(dim, True).log()
+
+
+def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    x, top = _shifted(x, dim)
+    return x.exp().sum(axes(x, dim), True).log() + top
+
+
+def _times(x: Any, factor: float) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _pow(x: Any, power: Any) -> Tensor | None:
+    if isinstance(power, Tensor):
+        return None
+    if power in (0.5, -0.5):
+        return x.sqrt() if power > 0 else x.rsqrt()
+    if power in range(-4, 5) and power:
+        whole = math.prod([x] * (abs(int(power)) - 1), start=x)
+        return whole if power > 0 else whole.reciprocal()
+    return None
+
+
+# Written in other operations. None leaves the call to ELEMENTWISE. Only the first of several results is
+# given, and only its elements and their order count, not its shape.
+COMPOSITES: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b, alpha=1: None if alpha == 1 else a + b * alpha,
+    "sub": lambda a, b, alpha=1: None if alpha == 1 else a - b * alpha,
+    "rsub": lambda a, b, alpha=1: None if alpha == 1 else -alpha * a + b,
+    "pow": _pow,
+    "reciprocal": lambda x: torch.ones_like(x) / x,
+    "rsqrt": lambda x: x.sqrt().reciprocal(),
+    "exp2": lambda x: (x * math.log(2)).exp(),
+    "log2": lambda x: x.log() / math.log(2),
+    "log10": lambda x: x.log() / math.log(10),
+    "tan": lambda x: x.sin() / x.cos(),
+    "sinh": lambda x: (x.expm1() - (-x).expm1()) * 0.5,
+    "cosh": lambda x: (x.exp() + (-x).exp()) * 0.5,
+    "logaddexp": lambda a, b: torch.maximum(a, b) + (-(a - b).abs()).exp().log1p(),
+    "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
+    "addcdiv": lambda x, a, b, value=1: x + _times(a / b, value),
+    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, max=max),
+    "threshold": lambda x, limit, value: where(x <= limit, value, x),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: (_hardtanh(x, -3, 3) + 3) / 6,
+    "hardswish": lambda x: x * (_hardtanh(x, -3, 3) + 3) / 6,
+    "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
+    "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "gelu": _gelu,
+    "silu": lambda x: x * x.sigmoid(),
+    "mish": lambda x: x * _softplus(x).tanh(),
+    "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
+    "softplus": _softplus,
+    "log_sigmoid_forward": _log_sigmoid,
+    "addmm": lambda bias, a, b, beta=1, alpha=1: _times(a.mm(b), alpha) + _times(bias, beta),
+    "baddbmm": lambda bias, a, b, beta=1, alpha=1: _times(a.bmm(b), alpha) + _times(bias, beta),
+    "mv": lambda a, b: a.mm(b.unsqueeze(1)),
+    "mean": lambda x, dim=None, keepdim=False: x.sum(axes(x, dim), keepdim) / _count(x, dim),
+    "amin": lambda x, dim=None, keepdim=False: -(-x).amax(axes(x, dim), keepdim),
+    "var": _var,
+    "std": lambda *args, **kwargs: _root(_var(*args, **kwargs)),
+    "linalg_vector_norm": _norm,
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    "_fused_rms_norm": _scaled,
+    "_softmax": _softmax,
+    "_log_softmax": _log_softmax,
+    "logsumexp": _logsumexp,
+}

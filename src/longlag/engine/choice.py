@@ -1,0 +1,33 @@
+"""Picks the engine for a call."""
+
+import warnings
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from longlag.cell import Cell, State
+from longlag.engine import eager, fused
+from longlag.engine.graph import Unsupported
+
+Engine = Literal["auto", "fused", "eager"]
+_said: set[str] = set()
+
+
+def run(
+    engine: Engine, cell: Cell, x: Tensor, state: State, lengths: Tensor | None
+) -> tuple[Tensor, State, str]:
+    """The output, the last state, and the engine that computed them."""
+    if engine != "eager" and x.numel():
+        try:
+            # torch.compile must leave a kernel alone.
+            call = torch.compiler.disable(fused.run) if torch.compiler.is_compiling() else fused.run
+            return *call(cell, x, state, lengths), "fused"
+        except Unsupported as error:
+            name = type(cell).__name__
+            if engine == "fused":
+                raise Unsupported(f"{name} cannot run fused: {error}") from error.__cause__
+            if (message := f"{name} runs on the slower eager loop: {error}") not in _said:
+                _said.add(message)
+                warnings.warn(message, stacklevel=2)
+    return *eager.run(cell, cell.output_size, x, state, lengths), "eager"

@@ -1,0 +1,135 @@
+"""Runs a plan's compiled forward and backward passes on CPU tensors."""
+
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from longlag.engine.cpu import buffers, native
+from longlag.engine.cpu.emit import Program
+from longlag.engine.cpu.job import Job
+from longlag.engine.plan import Plan
+from longlag.engine.weights import Unpacker
+
+# Weights of this many floats stay in a core's second-level cache.
+_CACHED_WEIGHTS = 1 << 16
+# A thread is worth waking for this many multiply-adds.
+_WORK_PER_THREAD = 1 << 19
+_KEPT_ROWS = 128
+
+
+class CpuKernel:
+    tolerance = 1e-3
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._program = program = Program(plan)
+        self._source = str(program.source)
+        self._order = program.packer.order(plan, torch.device("cpu"))
+        self._unpack = Unpacker(plan, program.sum_places, torch.device("cpu"))
+        # Small blocks keep a step's rows in cache; large ones read large weights less often.
+        self._block = 16 if len(self._order) <= 2 * _CACHED_WEIGHTS else 64
+
+    def source(self, batch: int) -> str:
+        return self._source
+
+    def forward(
+        self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The output, the last state, and what `backward` needs if `keep` is set."""
+        batch, time, _ = x.shape
+        work = batch * time * (len(self._order) + 64 * self._program.tape_width) // 2
+        shares = max(1, min(torch.get_num_threads(), batch, work // _WORK_PER_THREAD))
+        each = -(-batch // shares)
+        records = each * (time + 1) if keep else 3 * min(each, self._block)
+        tape = buffers.empty(shares, records * self._program.tape_width)
+        weights = torch.index_select(flat, 0, self._order, out=buffers.empty(len(self._order)))
+        saved = [tape, weights]
+        if lengths is not None:
+            saved += [lengths.clone(), lengths.argsort(descending=True, stable=True)]
+        y = buffers.empty(batch, time, self.plan.output_width)
+        last = [buffers.empty(*part.shape) for part in state]
+        self._run("forward", saved, x, y, state, last, keep, None)
+        return y, last, saved
+
+    def backward(
+        self, saved: Sequence[Tensor], d_y: Tensor, d_last: Sequence[Tensor | None], with_input: bool
+    ) -> tuple[Tensor | None, list[Tensor], Tensor]:
+        """The gradients of the input, of the flattened first state, and of the flat vector of constants."""
+        plan, (batch, time, _) = self.plan, d_y.shape
+        d_x = buffers.empty(batch, time, plan.input_width) if with_input else None
+        if d_x is not None and sum(node.width for _, node in plan.backward.emitted) < plan.input_width:
+            d_x.zero_()
+        d_first = [buffers.empty(batch, width) for width in plan.state_widths]
+        sums = buffers.empty(len(saved[0]), self._program.sums_size)
+        self._run("backward", saved, d_y, d_x, d_last, d_first, with_input, sums)
+        total, *others = sums.unbind()
+        for other in others:
+            total += other
+        return d_x, d_first, self._unpack(total)
+
+    def _run(
+        self,
+        direction: str,
+        saved: Sequence[Tensor],
+        source: Tensor,
+        result: Tensor | None,
+        state_in: Sequence[Tensor | None],
+        state_out: Sequence[Tensor],
+        flag: bool,
+        sums: Tensor | None,
+    ) -> None:
+        program, engine = self._program, native.load(self._source)
+        tape, weights, lengths, order = (*saved, None, None)[:4]
+        shares = len(tape)
+        each = -(-len(source) // shares)
+        block = -(-each // -(-each // self._block))
+        block = min(self._block, block + -block % 4)
+        rows = block * (16 + program.work_width + 2 * program.carry_width)
+        # A product may read a vector past the last kept row.
+        scratch = buffers.empty(shares, rows + (_KEPT_ROWS + 1) * program.kept_width * (sums is not None))
+        state_in = [None if part is None else part.contiguous() for part in state_in]
+        states = array("q")
+        for width, old, new in zip(self.plan.state_widths, state_in, state_out, strict=True):
+            states.extend((width, _address(old), _address(new)))
+        job = Job(
+            next_share=0,
+            shares=shares,
+            block=block,
+            batch=source.shape[0],
+            time=source.shape[1],
+            lengths=_address(lengths),
+            order=_address(order),
+            step=engine.get_function_address(direction),
+            outer=engine.get_function_address("outer"),
+            multiply=native.shared_routine("multiply"),
+            accumulate=native.shared_routine("accumulate"),
+            weights=_address(weights),
+            flag=flag,
+            source=_address(source),
+            source_batch=source.stride(0),
+            source_time=source.stride(1),
+            result=_address(result),
+            result_width=0 if result is None else result.shape[2],
+            parts=len(state_out),
+            states=states.buffer_info()[0] // 4,
+            state_at=self.plan.state_at,
+            tape=_address(tape),
+            tape_share=tape.shape[1],
+            tape_width=program.tape_width,
+            scratch=_address(scratch),
+            scratch_share=scratch.shape[1],
+            work_width=program.work_width,
+            carry_width=program.carry_width,
+            kept_width=program.kept_width,
+            kept_rows=_KEPT_ROWS,
+            sums=_address(sums),
+            sums_share=program.sums_size,
+        )
+        words = array("q", job)
+        native.run(native.shared_routine("run"), words.buffer_info()[0], min(shares, torch.get_num_threads()))
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr() // 4

@@ -1,0 +1,66 @@
+"""Loads compiled routines and runs them on torch's threads."""
+
+import ctypes
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import torch
+
+from longlag.engine import cache
+from longlag.engine.cpu.target import target
+
+_Routine = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    host = target()
+    return llvm.Target.from_triple(host.triple).create_target_machine(
+        host.cpu, host.features, opt=3, jit=True
+    )
+
+
+@functools.cache
+def load(source: str) -> Any:
+    """An LLVM engine that holds a module's `ROUTINES`. It lives as long as the process."""
+
+    def build() -> bytes:
+        from longlag.engine.cpu.compiler import compile_source  # imports Numba, which a cached kernel spares
+
+        return compile_source(source, _machine())
+
+    key = f"{target()} {llvmlite.__version__} {cache.source_digest(Path(__file__).parent)}\n{source}"
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(cache.cached(key, build)))
+    engine.finalize_object()
+    return engine
+
+
+@functools.cache
+def shared_routine(name: str) -> int:
+    return int(load("from longlag.engine.cpu.loops import ROUTINES").get_function_address(name))
+
+
+@functools.cache
+def _openmp() -> Any:
+    """The entry to torch's own OpenMP team, if it has one. A second team would fight it for the cores."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if entry is not None:
+        entry.argtypes, entry.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return entry
+
+
+def run(routine: int, argument: int, threads: int) -> None:
+    """Call a routine on several threads at once, without the interpreter's lock."""
+    if threads == 1:
+        _Routine(routine)(argument)
+    elif openmp := _openmp():
+        openmp(routine, argument, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(_Routine(routine), [argument] * threads))

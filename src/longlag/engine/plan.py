@@ -1,0 +1,151 @@
+"""What a kernel computes at each step, forward and backward. Nothing here knows a processor.
+
+The forward pass writes one record to a tape for each sample and step: `[input | 1 | old state | saved]`.
+The backward pass reads it, computes the rest again, and keeps the cotangents of all products, so that the
+gradient of the weights is `tape.T @ kept` over many steps at once.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from longlag.engine import pieces, products
+from longlag.engine.constants import Constants
+from longlag.engine.derivative import Outer, differentiate
+from longlag.engine.graph import (
+    Indices,
+    Node,
+    ancestors,
+    consumers,
+    literal,
+    mixes_columns,
+    offsets,
+    rewrite,
+)
+from longlag.engine.trace import Trace
+
+Placed = list[tuple[int, Node]]
+ALIGN = 16
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One direction's step. Each result is a list of nodes with their first columns."""
+
+    emitted: Placed
+    """The output; backward, the gradient of the input."""
+    carried: Placed
+    """The new state; backward, the gradient of the old one."""
+    kept: Placed
+    """What goes on the tape; backward, the cotangents."""
+
+    def roots(self) -> list[Node]:
+        return [node for _, node in (*self.emitted, *self.carried, *self.kept)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    forward: Pass
+    backward: Pass
+    outers: list[tuple[int, int, Indices]]
+    """For each block of weights: its operand's column on the tape, its cotangent's, and its indices."""
+    constants: Constants
+    projection: Indices | None
+    """If set, the input is multiplied by this matrix beforehand, for all steps at once."""
+    keeps_input: bool
+    """Whether the input itself follows its projection."""
+    input_width: int
+    state_widths: list[int]
+    output_width: int
+    state_at: int
+    """The old state's first column on the tape. The input and the 1 end there."""
+    tape_width: int
+    kept_width: int
+
+    @property
+    def input_at(self) -> int:
+        return self.state_at - 1 - self.input_width
+
+
+def make_plan(trace: Trace, project: bool = False) -> Plan:
+    """Plan a traced step. With `project`, the products of the input are left to the caller."""
+    outputs, new_state = pieces.cut(trace)
+    roots, projection, keeps_input = [*outputs, *new_state], None, True
+    if project:
+        roots, projection, keeps_input = products.hoist(roots, trace.input.width)
+    input_width = (0 if projection is None else projection.shape[1]) + keeps_input * trace.input.width
+    roots = products.merge(roots)
+    emitted, carried = offsets(roots[: len(outputs)]), offsets(roots[len(outputs) :])
+    d_input, d_state, outers = _backward(emitted, carried, trace.constants)
+
+    state_widths = [part.width for part in trace.state]
+    state_at = aligned(input_width + 1)
+    free = {node: Node("next", node.width, attr=at) for at, node in carried if node.args}
+    backward_roots = [*(node for _, node in (*d_input, *d_state)), *(outer.cotangent for outer in outers)]
+    operands = [outer.operand for outer in outers if outer.operand.op not in ("input", "one", "state")]
+    saved = offsets(_to_save(roots, backward_roots, operands, list(free)), state_at + sum(state_widths))
+    loads = free | {node: Node("saved", node.width, attr=at) for at, node in saved}
+    results = iter(products.merge(rewrite(backward_roots, lambda node, _: loads.get(node))))
+    d_input, d_state = ([(at, next(results)) for at, _ in placed] for placed in (d_input, d_state))
+    cotangents = list(results)
+    kept = offsets(dict.fromkeys(cotangents))
+
+    def tape_column(node: Node) -> int:
+        starts = {"input": state_at - 1 - input_width, "one": state_at - 1, "state": state_at}
+        return starts[node.op] + (node.attr or 0) if node.op in starts else int(loads[node].attr)
+
+    kept_at = {node: at for at, node in kept}
+    return Plan(
+        forward=Pass(emitted, carried, saved),
+        backward=Pass(d_input, d_state, kept),
+        outers=[
+            (tape_column(o.operand), kept_at[g], o.indices) for o, g in zip(outers, cotangents, strict=True)
+        ],
+        constants=trace.constants,
+        projection=projection,
+        keeps_input=keeps_input,
+        input_width=input_width,
+        state_widths=state_widths,
+        output_width=trace.output.width,
+        state_at=state_at,
+        tape_width=aligned(state_at + sum(state_widths) + sum(node.width for _, node in saved)),
+        kept_width=aligned(sum(node.width for _, node in kept)),
+    )
+
+
+def aligned(columns: int, to: int = ALIGN) -> int:
+    return -(-columns // to) * to
+
+
+def _backward(emitted: Placed, carried: Placed, constants: Constants) -> tuple[Placed, Placed, list[Outer]]:
+    seeds = [(node, Node("d_output", node.width, attr=at)) for at, node in emitted]
+    seeds += [(node, Node("d_state", node.width, attr=at)) for at, node in carried]
+    gradients, outers = differentiate(seeds, constants.trainable)
+    inputs = sorted(((n.attr, g) for n, g in gradients.items() if n.op == "input"), key=lambda pair: pair[0])
+    states = {node.attr: gradient for node, gradient in gradients.items() if node.op == "state"}
+    return inputs, [(at, states.get(at) or literal(0, node.width)) for at, node in carried], outers
+
+
+def _to_save(
+    forward: Sequence[Node], backward: Sequence[Node], operands: Sequence[Node], free: Sequence[Node]
+) -> list[Node]:
+    """The forward nodes to put on the tape: no product is computed twice, and few activations are."""
+    steps = ancestors(forward)
+    known = set(steps)
+    needed = [node for node in ancestors(backward, known.__contains__) if node in known]
+    # A maximum's gradient finds its column by equality, which a value computed again could miss.
+    pinned = dict.fromkeys([*operands, *(node.args[0] for node in needed if node.op == "max")])
+    at_hand = {*pinned, *free}
+    saved = {node for node in steps if mixes_columns(node)} - at_hand
+    while True:
+        again = ancestors(needed, (saved | at_hand).__contains__)
+        saved &= set(again)
+        users = consumers(again)
+        # Saving a product's only reader in its place costs no more room and spares computing the reader.
+        for node in again:
+            readers = set(users[node]) - saved - at_hand
+            if node in saved and node not in needed and [r.width for r in readers] == [node.width]:
+                saved = saved - {node} | readers
+                break
+        else:
+            return list(itertools.chain(pinned, (node for node in again if node in saved)))
