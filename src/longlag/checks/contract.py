@@ -49,7 +49,9 @@ def arguments(cell: Cell) -> None:
     with torch.no_grad():
         trace = Trace(partial(cell, x, state), torch.nn.Module(), [x, *state])
     if trace.writes:
-        raise Fault("The cell changes its input or its old state in place. Make a new tensor.", trace.writes[0])
+        raise Fault(
+            "The cell changes its input or its old state in place. Make a new tensor.", trace.writes[0]
+        )
 
 
 def chunks(cell: Cell) -> None:
@@ -102,7 +104,9 @@ def padding(cell: Cell) -> None:
     for b, length in enumerate(lengths):
         padded = y[[b], :length], [part[[b]] for part in state]
         if not _close(padded, _run(cell, x[[b], :length])):
-            raise Fault("A padded sample differs from the same sample alone.", _trace(cell, x).returns.get("step"))
+            raise Fault(
+                "A padded sample differs from the same sample alone.", _trace(cell, x).returns.get("step")
+            )
 
 
 def gradients(cell: Cell) -> None:
@@ -110,17 +114,23 @@ def gradients(cell: Cell) -> None:
     layer, x = Recurrent(cell, "eager"), _inputs(cell)
     # Weights that start at exactly zero may sit on a kink.
     weights = {name: w.detach() + 0.01 * torch.randn_like(w) for name, w in layer.named_parameters()}
-    directions = [torch.randn_like(tensor) / max(tensor.numel(), 1) ** 0.5 for tensor in (x, *weights.values())]
+    directions = [
+        torch.randn_like(tensor) / max(tensor.numel(), 1) ** 0.5 for tensor in (x, *weights.values())
+    ]
 
     def moved(amounts: Tensor) -> Any:
-        x_moved, *rest = (t + a * d for t, a, d in zip((x, *weights.values()), amounts, directions, strict=True))
+        x_moved, *rest = (
+            t + a * d for t, a, d in zip((x, *weights.values()), amounts, directions, strict=True)
+        )
         return torch.func.functional_call(layer, dict(zip(weights, rest, strict=True)), (x_moved,))
 
     zero, step = x.new_zeros(len(directions), requires_grad=True), 1e-7
     if not all(part.isfinite().all() for part in tree_leaves(moved(zero))):
         line = first_where([Trace(partial(moved, zero), cell)], lambda value: not value.isfinite().all())
         raise Fault("The result is not finite.", line)
-    if torch.autograd.gradcheck(lambda amounts: _digest(moved(amounts)), zero, eps=step, raise_exception=False):
+    if torch.autograd.gradcheck(
+        lambda amounts: _digest(moved(amounts)), zero, eps=step, raise_exception=False
+    ):
         return
 
     def wrong(here: Tensor, ahead: Tensor, behind: Tensor) -> bool:
@@ -137,7 +147,16 @@ def gates(cell: Cell) -> None:
     gate_values(Recurrent(cell, "eager"), _inputs(cell))
 
 
-CONTRACT: list[Callable[[Cell], None]] = [shapes, arguments, determinism, chunks, samples, gradients, padding, gates]
+CONTRACT: list[Callable[[Cell], None]] = [
+    shapes,
+    arguments,
+    determinism,
+    chunks,
+    samples,
+    gradients,
+    padding,
+    gates,
+]
 
 
 def _inputs(cell: Cell, batch: int = BATCH) -> Tensor:
@@ -191,5 +210,7 @@ def _first_sample(tensor: Tensor, batch: int) -> Tensor | None:
 def _digest(values: Any) -> Tensor:
     """A fixed linear function of all the floats in `values`, with no pattern that an error could hide in."""
     parts = [torch.view_as_real(part) if part.is_complex() else part for part in tree_leaves(values)]
-    flat = torch.cat([torch.zeros(0), *(part.flatten() for part in parts if part.is_floating_point())]).double()
+    flat = torch.cat(
+        [torch.zeros(0), *(part.flatten() for part in parts if part.is_floating_point())]
+    ).double()
     return flat @ torch.arange(len(flat), dtype=torch.float64).square().cos() / max(len(flat), 1) ** 0.5

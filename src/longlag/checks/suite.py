@@ -32,7 +32,9 @@ def check_cell(
 
     A cell that cannot be fused passes, unless `fused` is true. `fused=False` leaves out compiling it.
     """
-    built = build(partial(cells[cell].build if isinstance(cell, str) else cell, input_size, hidden_size, **options))
+    built = build(
+        partial(cells[cell].build if isinstance(cell, str) else cell, input_size, hidden_size, **options)
+    )
     for _ in passed_checks(built):
         pass
     if fused is not False and (reason := why_not_fused(built)) and fused:

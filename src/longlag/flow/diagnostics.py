@@ -12,7 +12,7 @@ from torch import Tensor
 from longlag.errors import unknown
 from longlag.flow.gates import Gate, gate_values, retention
 from longlag.flow.gradient import Loss
-from longlag.flow.inputs import input_gradient
+from longlag.flow.inputs import InputGradient, input_gradient
 from longlag.flow.isolation import Model
 from longlag.flow.lyapunov import jacobian_norm, lyapunov_spectrum, state_size
 from longlag.flow.profile import at_step, band, by_lag, scored_prefix
@@ -31,13 +31,14 @@ class Curve(NamedTuple):
     x: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass
 class Diagnosis:
-    """Keys begin with the diagnostic's name. `gates` has each gate's values in full, by layer and name."""
+    """Keys begin with the diagnostic's name. `gates` and `inputs` are those two's results in full."""
 
     scalars: dict[str, float] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     gates: dict[tuple[str, str], Gate] = field(default_factory=dict)
+    inputs: InputGradient | None = None
 
     def draw(
         self, key: str, x_label: str, y_label: str, lines: dict[str, Tensor], x: range | None = None
@@ -72,8 +73,8 @@ def diagnose(
 ) -> Diagnosis:
     """Run the named ones of `DIAGNOSTICS`. `model`, `x`, `mask` and `loss` are as for `lag_profile`.
 
-    `relevant`, `[batch, time]`, marks the input steps that matter. With it, `readout` and `value_channel`, the
-    first prediction is also differentiated by that channel of the first marked step.
+    `relevant`, `[batch, time]`, marks the input steps that matter. With it, `readout` and `value_channel`,
+    the first prediction is also differentiated by that channel of the first marked step.
     """
     chosen = dict.fromkeys(names)
     for name in chosen:
@@ -129,7 +130,7 @@ def _lyapunov(probe: _Probe, found: Diagnosis) -> None:
 
 def _inputs(probe: _Probe, found: Diagnosis) -> None:
     model, x, last, _, loss, readout, relevant, channel = probe
-    gradient = input_gradient(model, x, at_step(loss, last), last + 1)
+    gradient = found.inputs = input_gradient(model, x, at_step(loss, last), last + 1)
     found.draw("inputs/gradient", "lag", "log10 norm", {"dL/dx": by_lag(gradient.log10_norm, last)})
     if relevant is None:
         return

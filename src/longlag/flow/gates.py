@@ -22,7 +22,7 @@ CLOSED, OPEN = 0.1, 0.9
 
 @dataclass(frozen=True)
 class Gate:
-    """`values` is `[batch, time, units]`, with `nan` on padding. `retains` is the part that it keeps, if any."""
+    """`values` is `[batch, time, units]`, with `nan` on padding. `retains` is the part that it keeps."""
 
     values: Tensor
     retains: str | None
@@ -33,7 +33,7 @@ class Gate:
         return (self.values < CLOSED).sum((0, 1)) / steps, (self.values > OPEN).sum((0, 1)) / steps
 
     def time_constants(self) -> Tensor:
-        """For each unit, the steps over which the gate's product falls by a factor of e; `inf` if it does not."""
+        """For each unit, the steps over which the gate's product falls by a factor of e, or `inf`."""
         rate = -self.values.abs().log().nanmean((0, 1))
         return (1 / rate).masked_fill(rate <= 0, math.inf)
 
@@ -41,9 +41,9 @@ class Gate:
 class Retention(NamedTuple):
     """log10 of three curves, each `[batch, lags]`, for a part of the state that a gate retains.
 
-    `measured` is the norm of its gradient. `through_gate` is what that would be if, from the first lag at which
-    it is not zero, the gradient were only multiplied by the gate. `product` is the gate's product alone, as a
-    root mean square over units.
+    `measured` is the norm of its gradient. `through_gate` is what that would be if, from the first lag at
+    which it is not zero, the gradient were only multiplied by the gate. `product` is the gate's product
+    alone, as a root mean square over units.
     """
 
     measured: Tensor
@@ -61,7 +61,7 @@ def gate_values(model: Model, x: Tensor, lengths: Lengths = None) -> dict[tuple[
 def retention(
     model: Model, x: Tensor, mask: Tensor | None = None, loss: Loss = unit_loss
 ) -> dict[tuple[str, str], Retention]:
-    """By layer and name of a retaining gate, its product beside the gradient. The arguments are `lag_profile`'s."""
+    """The curves of each retaining gate, by layer and gate name. The arguments are `lag_profile`'s."""
     with isolated(x):
         x, last = scored_prefix(x, mask)
         runs = run_layers(model, x, last + 1, keep_states=True)

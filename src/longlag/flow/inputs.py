@@ -14,7 +14,7 @@ from longlag.layers import Lengths
 
 @dataclass(frozen=True)
 class InputGradient:
-    """`log10_norm`, `[batch, time]`, is `nan` on padding and never underflows; `values` has the shape of x."""
+    """`log10_norm`, `[batch, time]`, is `nan` on padding and never underflows; `values` is like `x`."""
 
     log10_norm: Tensor
     values: Tensor

@@ -27,9 +27,9 @@ def state_size(model: Model, x: Tensor) -> int:
 def lyapunov_spectrum(model: Model, x: Tensor, k: int, lengths: Lengths = None) -> Tensor:
     """The `k` largest Lyapunov exponents of each sample, `[batch, k]`, in natural log per step.
 
-    They are those of the whole state, over all layers, along the path that `x`, `[batch, time, input]`, drives.
-    A frame of k directions is sent back through every step's Jacobian and made orthonormal again by QR. This is
-    done twice, the first time only to align the frame, which would otherwise cost an error of order 1 / time.
+    They are those of the whole state, over all layers, driven by `x`, `[batch, time, input]`. A frame of k
+    directions is sent back through every step's Jacobian and made orthonormal again by QR. A first pass only
+    aligns the frame, so that a linear cell's exponents carry no trace of where it started.
     """
     with isolated(x):
         _, checked = layers_of(model)[0].checked(x, None, lengths)
@@ -53,7 +53,7 @@ def lyapunov_spectrum(model: Model, x: Tensor, k: int, lengths: Lengths = None) 
 def jacobian_norm(model: Model, x: Tensor, lengths: Lengths = None, every: int = 1) -> Tensor:
     """The largest singular value of the derivative of the whole state by the one before, `[batch, time]`.
 
-    It is `nan` on padding. The cost grows with the cube of the state's size; `every` takes each such step only.
+    It is `nan` on padding. The cost is cubic in the state's size, so `every` can thin the steps.
     """
     if every < 1:
         raise LonglagError(f"every must be at least 1, got {every}.")

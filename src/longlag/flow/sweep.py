@@ -23,11 +23,11 @@ APART = 100
 
 _DIRECT = -1
 Sources = dict[int, Scaled]
-"""What enters a span: by index, a gradient at a part of its last state; under `_DIRECT`, one at its outputs."""
+"""What enters a span: gradients at the parts of its last state, by index, and at its outputs (`_DIRECT`)."""
 
 
 class Span(NamedTuple):
-    """The gradients at steps `start` to `stop`: at each differentiable part of the state, and at the input."""
+    """For steps `start` to `stop`, the gradients at the state's differentiable parts and at the input."""
 
     start: int
     stop: int

@@ -74,7 +74,7 @@ class Tape(TorchDispatchMode):
         return [tensor for tensor in used if id(tensor) in self._varying and id(tensor) not in made]
 
     def function(self, operations: Sequence[Operation], inputs: Any, outputs: Any) -> Callable[..., Any]:
-        """A function from the nested tuple `inputs` to `outputs`. What does not vary is not computed again."""
+        """A function from the nested tuple `inputs` to `outputs`. Constants are not computed again."""
         kept = self._kept(operations, outputs)
         local = {id(self._source(t)) for t in _tensors([inputs, [operation.result for operation in kept]])}
         constants: dict[str, Any] = {}

@@ -16,7 +16,7 @@ BLOCK = 128
 """Steps between two rescalings: enough to hide their cost, and few enough to stay in range as a rule."""
 
 SAVED_BYTES = 2**30
-"""Roughly what a layer may keep for the way back. Blocks beyond it are run again when the sweep needs them."""
+"""Roughly what a layer may keep for the way back. Blocks beyond it are run again on demand."""
 
 States = State | Sequence[State | None] | None
 

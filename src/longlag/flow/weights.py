@@ -90,7 +90,7 @@ def _trainable(layer: Recurrent, run: Trajectory) -> dict[nn.Parameter, Tensor]:
 def _parts(
     run: Trajectory, gradient: LayerGradients, weights: list[Tensor], steps: Iterable[Tensor]
 ) -> Iterator[Scaled]:
-    """For each `[batch]` of `steps`, the flat gradient from that step of each sample, as `[1, 1, weights]`."""
+    """For each `[batch]` of `steps`, the gradient from that step of each sample, `[1, 1, weights]`."""
     with run.precision:
         initial = [
             part.to(first) for part, first in zip(run.cell.initial_state(len(run.x)), run.first, strict=True)

@@ -1,0 +1,93 @@
+"""`longlag probe RUN_DIR`: every diagnostic of a trained model, with figures."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from longlag.errors import LonglagError
+
+if TYPE_CHECKING:
+    from longlag.report.probe import Findings
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "longlag probe", description="Show why a trained cell remembers or forgets."
+    )
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser.add_argument("--checkpoint", default="best", help="best (the default), last, or a file")
+    parser.add_argument(
+        "--length", type=_positive, metavar="N", help="the task's length (default: as trained)"
+    )
+    parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="at most (default: 16)")
+    parser.add_argument("--only", metavar="NAMES", help="some of gates,lyapunov,inputs,weights")
+    parser.add_argument("-o", "--out", type=Path, metavar="DIR", help="default: a folder in RUN_DIR/probe")
+    arguments = parser.parse_args(argv)
+
+    from longlag.report.probe import write_probe
+    from longlag.training import load_run
+
+    run = load_run(arguments.run_dir, arguments.checkpoint)
+    findings = _measure(run, arguments)
+    name = f"step_{run.step}" + (f"_length_{arguments.length}" if arguments.length else "")
+    page = write_probe(findings, arguments.out or arguments.run_dir / "probe" / name)
+    print(findings.title)
+    for key, value in findings.scalars.items():
+        print(f"  {key:<40}{value:>10.4g}")
+    print(f"Figures: {page}")
+    return 0
+
+
+def _measure(run: Any, arguments: argparse.Namespace) -> "Findings":
+    import torch
+
+    from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
+    from longlag.flow.gates import CLOSED, OPEN
+    from longlag.flow.profile import lag_profile, last_scored
+    from longlag.report.probe import Findings, GateSummary
+
+    task, model = run.task.at_length(arguments.length) if arguments.length else run.task, run.model
+    batch, size = task.probe_batch(run.config["seed"]), arguments.batch_size
+    with torch.no_grad():
+        x, mask = model.embed(batch.inputs[:size]), batch.mask[:size]
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise LonglagError("This checkpoint's weights are not finite. Probe an earlier one.")
+    relevant = None if batch.relevant is None else batch.relevant[:size]
+    last = last_scored(mask)
+    targets = batch.targets[torch.arange(len(x)), last][:, None]
+
+    def loss(y: torch.Tensor) -> torch.Tensor:
+        return task.loss(model.readout(y)[:, None], targets)[:, 0]
+
+    names = arguments.only.split(",") if arguments.only else DIAGNOSTICS
+    found = diagnose(names, model.stack, x, mask, loss, model.readout, relevant, task.value_channel)
+    profile = lag_profile(model.stack, x, mask, loss)
+    scalars = {
+        "gradient_flow/decay_per_step": profile.decay_per_step,
+        "gradient_flow/horizon": profile.horizon,
+    }
+    gates = {
+        f"{layer}.{name}": GateSummary(
+            gate.values[0, : last[0] + 1].numpy(),
+            *(fraction.numpy() for fraction in gate.saturation()),
+            gate.time_constants().numpy() if gate.retains else None,
+        )
+        for (layer, name), gate in found.gates.items()
+    }
+    cell, task_name = run.config["cell"]["name"], run.config["task"]["name"]
+    return Findings(
+        title=f"{cell} on {task_name} after {run.step} steps: {len(x)} sequences of up to {int(last.max()) + 1}",
+        scalars=scalars | found.scalars,
+        bands=profile.bands,
+        curves=found.curves,
+        gates=gates,
+        thresholds=(CLOSED, OPEN),
+        sample_gradient=None if found.inputs is None else found.inputs.log10_norm[0].numpy(),
+        sample_relevant=None if relevant is None else relevant[0].numpy(),
+    )
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+    return int(text)

@@ -1,0 +1,144 @@
+"""`longlag check` on sound cells, and on planted faults whose line is marked."""
+
+import pytest
+
+import longlag
+from longlag import LonglagError, cli
+from longlag.registry import cells
+
+TEMPLATE = """\
+import itertools, random
+import torch
+from torch import nn
+from longlag import Cell, register_cell
+
+CLOCK = itertools.count()
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+def helper(h):
+    {helper}
+    return h
+
+@register_cell("planted")
+class Planted(Cell):
+    def __init__(self, input_size, hidden_size, rate: float = 0.5):
+        super().__init__(input_size, hidden_size)
+        self.input, self.norm, self.t = nn.Linear(input_size, hidden_size), nn.BatchNorm1d(hidden_size), 0
+        {build}
+
+    def initial_state(self, batch_size):
+        {initial}
+
+    def step(self, x, state):
+        (h,) = state
+        drive = self.input(x)
+        {step}
+        h = helper(h)
+        h = torch.tanh(0.5 * h + drive)
+        {end}
+
+    def output(self, x, state):
+        {output}
+"""
+SOUND = {
+    "helper": "pass",
+    "build": "pass",
+    "initial": "return super().initial_state(batch_size)",
+    "step": "h = nn.functional.dropout(h, 0.3, self.training)",
+    "end": "return (h,)",
+    "output": "return state[0]",
+}
+FAULTS = [
+    ("building", "build", "self.extra = nn.Linear(hidden, 3)"),
+    ("shapes", "step", "drive = drive + self.input(h)"),
+    ("shapes", "end", "return h"),
+    ("shapes", "end", "return (h.squeeze(),)"),
+    ("shapes", "output", "return state[0][:, 1:]"),
+    ("shapes", "initial", "return (torch.zeros(batch_size, self.hidden_size),)"),
+    ("shapes", "initial", "return (self.input.bias.new_zeros(1, self.hidden_size),)"),
+    ("shapes", "step", "h = h @ torch.eye(self.hidden_size)"),
+    ("arguments", "step", "h += drive"),
+    ("determinism", "step", "drive = drive + torch.randn_like(drive)"),
+    ("determinism", "step", "h = nn.functional.dropout(h, 0.3)"),
+    ("determinism", "step", "drive = drive * (random.random() if self.training else 1)"),
+    ("determinism", "step", "drive = drive / (1 + next(CLOCK))"),
+    ("chunks", "step", "self.t += 1; drive = drive / self.t"),
+    ("samples", "step", "centre = drive.mean(0)\n        drive = drive - centre"),
+    ("samples", "step", "drive = self.norm(drive)"),
+    ("samples", "step", "drive = drive / len(x)"),
+    ("samples", "helper", "h = h.softmax(0)"),
+    ("gradients", "step", "h = h.detach()"),
+    ("gradients", "step", "drive = drive * self.input.bias.data"),
+    ("gradients", "helper", "h = Doubling.apply(h)"),
+    ("gradients", "step", "drive = drive.log()"),
+    ("gradients", "step", "drive = (drive - drive).sqrt() + drive"),
+    ("gates", "step", "h = self.name_gate('f', drive.sigmoid(), retains='c') * h"),
+]
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    cells.all()
+    monkeypatch.setattr(cells, "_plugins", dict(cells._plugins))
+
+    def write(**lines):
+        (tmp_path / "cell.py").write_text(TEMPLATE.format(**SOUND | lines))
+        return tmp_path / "cell.py"
+
+    return write
+
+
+@pytest.mark.parametrize(("check", "place", "code"), FAULTS, ids=[code for _, _, code in FAULTS])
+def test_a_planted_fault_is_found_at_its_line(plant, capsys, check, place, code):
+    file = plant(**{place: code})
+    number = 1 + TEMPLATE[: TEMPLATE.index(f"{{{place}}}")].count("\n")
+    assert cli.main(["check", str(file), "--eager"]) == 1
+    message = capsys.readouterr().err
+    assert f"Check {check!r} failed" in message
+    assert f"{file}:{number}\n    {code.splitlines()[0]}" in message
+
+
+def test_a_sound_file_passes_and_shows_its_profile(plant, capsys):
+    file = plant(build="self.rate = rate", end="return (self.rate * state[0] + drive,)")
+    assert cli.main(["check", str(file), "rate=0.1", "--eager"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["gradients", "ok"] in rows and ["decay_per_step", "-1,", "horizon"] in [row[:3] for row in rows]
+    assert next(row for row in rows if row[:1] == ["h"])[-1] == "-1000.0"
+
+
+@pytest.mark.parametrize("name", cells.all())
+def test_each_stock_cell_passes(name):
+    longlag.check_cell(name, hidden_size=6, fused=False)
+
+
+def test_an_authors_test_takes_a_class_and_raises():
+    class Cut(longlag.Cell):
+        def step(self, x, state):
+            return (x[:, :1] + state[0].detach(),)
+
+    with pytest.raises(LonglagError, match=r"(?s)'gradients' failed.*state\[0\].detach"):
+        longlag.check_cell(Cut, fused=False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["lsmt"], "Did you mean 'lstm'"),
+        (["missing.py"], "does not exist"),
+        (["lstm", "chorno=5"], "Did you mean 'chrono'"),
+        (["lstm", "chrono"], "NAME=VALUE"),
+        (["lstm", "chrono=[1"], "YAML"),
+        (["lstm", "--hidden-size", "0"], "at least 1"),
+    ],
+)
+def test_bad_arguments_are_named(capsys, arguments, message):
+    assert cli.main(["check", *arguments]) == 1
+    assert message in capsys.readouterr().err
