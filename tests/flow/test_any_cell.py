@@ -120,13 +120,23 @@ class Normalised(Base):
         return (self.dropout(self.norm(self.gate(state[0]) + x)).tanh()[:, [2, 0, 1]],)
 
 
+class Strided(Base):
+    """Group norm takes only contiguous tensors, and here later states and gradients are slices."""
+
+    state_names = ("h", "c")
+
+    def step(self, x, state):
+        both = torch.cat([nn.functional.group_norm(state[1], 1, eps=1.0), state[0]], 1)
+        return (both + torch.cat([self.gate(x), x], 1)).tanh().chunk(2, 1)
+
+
 class Memoryless(Base):
     def step(self, x, state):
         return (self.gate(x),)
 
 
 CELLS = [Matrix, DelayLine, Clocked, Complex, InPlace, Branching, BranchingOnAList, Masking, NumPyDerivative]
-CELLS += [Normalised, Memoryless]
+CELLS += [Normalised, Strided, Memoryless]
 
 
 @pytest.mark.parametrize("kind", CELLS)

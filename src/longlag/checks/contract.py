@@ -87,7 +87,8 @@ def samples(cell: Cell) -> None:
         x, other = _inputs(cell), _inputs(cell, batch)
         other[0] = x[0]
         twins = [partial(_seeded, copy.deepcopy(cell).train(training), given, 0) for given in (x, other)]
-        if not _close(*([part[0] for part in tree_leaves(twin())] for twin in twins)):
+        ours, theirs = ([part[0] for part in tree_leaves(twin())] for twin in twins)
+        if not _close(ours, theirs):
             line = first_where(
                 [Trace(twin, cell) for twin in twins],
                 lambda a, b, batch=batch: _differ(_first_sample(a, BATCH), _first_sample(b, batch)),

@@ -16,7 +16,7 @@ TIMED_BATCH, TIMED_LENGTH = 32, 200
 
 
 def compare_engines(cell: Cell) -> str | None:
-    """Why the cell cannot be fused, or None once fused results and gradients are found to equal eager ones."""
+    """Why the cell cannot be fused, or None if its fused results and gradients equal eager ones."""
     x, lengths = torch.randn(5, 9, cell.input_size), [9, 3, 0, 8, 1]
     try:
         fused = _forward_and_backward(Recurrent(cell, "fused"), x, lengths)
@@ -32,7 +32,8 @@ def compare_engines(cell: Cell) -> str | None:
 
 def seconds(cell: Cell) -> dict[str, float]:
     """By engine, the best of a few forward and backward passes. The first one compiles."""
-    x, found = torch.randn(TIMED_BATCH, TIMED_LENGTH, cell.input_size), {}
+    x = torch.randn(TIMED_BATCH, TIMED_LENGTH, cell.input_size)
+    found: dict[str, float] = {}
     for layer in (Recurrent(cell, "eager"), Recurrent(cell, "fused")):
         times = []
         for _ in range(5):

@@ -69,14 +69,14 @@ def _measure(run: Any, arguments: argparse.Namespace) -> "Findings":
     gates = {
         f"{layer}.{name}": GateSummary(
             gate.values[0, : last[0] + 1].numpy(),
-            *(fraction.numpy() for fraction in gate.saturation()),
+            torch.stack(gate.saturation()).numpy(),
             gate.time_constants().numpy() if gate.retains else None,
         )
         for (layer, name), gate in found.gates.items()
     }
     cell, task_name = run.config["cell"]["name"], run.config["task"]["name"]
     return Findings(
-        title=f"{cell} on {task_name} after {run.step} steps: {len(x)} sequences of up to {int(last.max()) + 1}",
+        title=f"{cell} on {task_name} after {run.step} steps ({len(x)} sequences, length {int(last.max()) + 1})",
         scalars=scalars | found.scalars,
         bands=profile.bands,
         curves=found.curves,

@@ -79,9 +79,8 @@ def _send_frame_back(runs: list[Trajectory], frame: Tensor) -> tuple[Tensor, Ten
         for t in reversed(range(len(saved[0]))):
             carried, direct = _shaped(frame.mT.reshape(-1, size), like), None
             for index, run in reversed(list(enumerate(runs))):
-                backward = run.step.backward_quiet if direct is None else run.step.backward
                 with run.step.context():
-                    _, carried[index], direct = backward(saved[index][t], carried[index], direct)
+                    _, carried[index], direct = run.step.backward(saved[index][t], carried[index], direct)
             q, r = torch.linalg.qr(
                 _flat([part for parts in carried for part in parts]).view(batch, k, size).mT
             )

@@ -13,23 +13,43 @@ from longlag.flow.isolation import Promoting
 from longlag.flow.tape import Tape
 
 Gradients = tuple[Tensor, ...]
-Backward = Callable[[Any, Gradients, Tensor | None], tuple[Gradients, Gradients, Tensor | None]]
+Derivative = Callable[[Any, Gradients], Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class Step:
-    """Functions to call inside `context()`.
+    """Functions to call inside `context()`. Gradients cover the parts of the state that are not integers.
 
-    `forward(x, state)` gives the output, the new state and what the way back needs. `backward(saved, carried,
-    direct)` takes the gradient from the next step and that at the output, and gives the total gradient at the
-    new state, what it carries to the old one, and the gradient at the input, if wanted. `backward_quiet` is
-    the same where `direct` is zero. Gradients cover the parts of the state that are not integers.
+    `forward(x, state)` gives the output, the new state and what the way back needs. The two derivatives take
+    that and a gradient at the output, or at the new state. They give one for each part of the new state, or
+    of the old one, and then one for the input if it is wanted; that of the output may give None for zero.
     """
 
     forward: Callable[[Tensor, State], tuple[Tensor, State, Any]]
-    backward: Backward
-    backward_quiet: Backward
+    through_output: Derivative
+    through_step: Derivative
     context: Callable[[], AbstractContextManager[Any]]
+
+    def backward(
+        self, saved: Any, carried: Gradients, direct: Tensor | None
+    ) -> tuple[Gradients, Gradients, Any]:
+        """The total gradient at the new state, what it carries to the old one, and that at the input.
+
+        `carried` comes from the next step. `direct` is the gradient at the output, or None if that is zero.
+        """
+        parts, carried = len(carried), contiguous(carried)
+        if direct is None:
+            back = self.through_step(saved, carried)
+            return carried, tuple(back[:parts]), back[-1] if len(back) > parts else None
+        more = self.through_output(saved, (direct.contiguous(),))
+        total = tuple([g if add is None else g + add for g, add in zip(carried, more, strict=False)])
+        _, onward, at_input = self.backward(saved, total, None)
+        return total, onward, at_input if at_input is None or more[-1] is None else at_input + more[-1]
+
+
+def contiguous(parts: Sequence[Tensor]) -> State:
+    """The one layout in which a step takes its arguments, since a replay cannot adapt to another."""
+    return tuple([part.contiguous() for part in parts])
 
 
 def continuous(state: State) -> Gradients:
@@ -79,56 +99,52 @@ def autograd_step(cell: Cell, precision: AbstractContextManager[Any], input_grad
     def forward(x: Tensor, state: State) -> tuple[Tensor, State, Any]:
         x, old = x.detach().requires_grad_(input_gradient), leaves(state)
         with precision:
-            new = tuple(cell.step(x, old))
+            new = contiguous(cell.step(x, old))
             handed = leaves(new)
             y = cell.output(x, handed)
         return y.detach(), handed, ([x] * input_gradient, *map(continuous, (old, new, handed)), y)
 
-    def backward(saved: Any, carried: Gradients, direct: Tensor | None) -> tuple[Gradients, Gradients, Any]:
-        inputs, old, new, handed, y = saved
-        ends = ([], []) if direct is None else ([y], [direct])
-        through_output = pulled_back(*ends, handed)
-        total = tuple(
-            g if more is None else g + more for g, more in zip(carried, through_output, strict=True)
-        )
-        targets = [*old, *inputs]
-        found = dense(pulled_back([*new, *ends[0]], [*total, *ends[1]], targets), targets)
-        return total, found[: len(old)], found[-1] if inputs else None
+    def through_output(saved: Any, gradients: Gradients) -> Sequence[Any]:
+        inputs, _, _, handed, y = saved
+        return pulled_back([y], gradients, [*handed, *inputs])
 
-    return Step(forward, backward, backward, torch.enable_grad)
+    def through_step(saved: Any, gradients: Gradients) -> Sequence[Any]:
+        inputs, old, new, _, _ = saved
+        return dense(pulled_back(new, gradients, [*old, *inputs]), [*old, *inputs])
+
+    return Step(forward, through_output, through_step, torch.enable_grad)
 
 
 def replayed_step(step: Step, cell: Cell, x: Tensor, state: State) -> Step:
     """A replay of what `step` does on this example, or `step` itself if it might do otherwise on another."""
-    x, state = x.clone(), tuple(part.detach().clone() for part in state)
+    x, state = x.contiguous().clone(), tuple(part.clone() for part in state)
     attributes = _attributes(cell)
     tape = Tape([x, *state])
     with tape, tape.guard():
         y, new, saved = step.forward(x, state)
     forward = list(tape.operations)
     recordings = []
-    for direct in (torch.zeros_like(y), None):
-        carried = tuple(torch.zeros_like(part) for part in continuous(new))
-        tape.add_inputs(carried if direct is None else [*carried, direct])
-        start = len(tape.operations)
+    for derivative, results in ((step.through_output, (y,)), (step.through_step, continuous(new))):
+        gradients, start = tuple(result.new_zeros(result.shape) for result in results), len(tape.operations)
+        tape.add_inputs(gradients)
         with tape:
-            gradients = step.backward(saved, carried, direct)
-        recordings.append((tape.operations[start:], carried, direct, gradients))
+            found = derivative(saved, gradients)
+        recordings.append((tape.operations[start:], gradients, found))
     # A tensor made from outside data on the way back comes from a derivative that was written without torch.
     imported = any(
         o.function is torch.ops.aten.lift_fresh_copy.default for o in tape.operations[len(forward) :]
     )
     if imported or not tape.replayable or attributes != _attributes(cell):
         return step
-    needed = {id(t): t for operations, *_, outputs in recordings for t in tape.needed(operations, outputs)}
-    for _, carried, direct, _ in recordings:
-        for given in (*carried, direct):
-            needed.pop(id(given), None)
-    kept = tuple(needed.values())
-    loud, quiet = (
-        tape.function(ops, (kept, carried, direct), out) for ops, carried, direct, out in recordings
+    kept = tuple(
+        {id(tensor): tensor for recording in recordings for tensor in tape.needed(*recording)}.values()
     )
-    return Step(tape.function(forward, (x, state), (y, new, kept)), loud, quiet, torch.inference_mode)
+    through_output, through_step = (
+        tape.function(ops, (kept, given), found) for ops, given, found in recordings
+    )
+    return Step(
+        tape.function(forward, (x, state), (y, new, kept)), through_output, through_step, torch.inference_mode
+    )
 
 
 def _attributes(cell: Cell) -> list[tuple[str, int]]:

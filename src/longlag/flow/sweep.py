@@ -112,11 +112,11 @@ def _walk(
     carried: tuple[Tensor, ...],
     direct: list[Tensor | None],
 ) -> list[Tensor]:
-    loud, quiet, ends = run.step.backward, run.step.backward_quiet, set(run.lengths.tolist())
+    backward, ends = run.step.backward, set(run.lengths.tolist())
     states, inputs = [], []
     with run.step.context():
         for k in reversed(range(len(saved))):
-            here, carried, at_input = (quiet if direct[k] is None else loud)(saved[k], carried, direct[k])
+            here, carried, at_input = backward(saved[k], carried, direct[k])
             states.append(here)
             inputs.append(at_input)
             if start + k in ends:
@@ -124,7 +124,7 @@ def _walk(
     series: list[Any] = list(zip(*states, carried, strict=True))
     if run.input_gradient:
         series.append([*inputs, torch.zeros_like(run.x[:, 0])])
-    return [torch.stack(steps[::-1], 1) for steps in series]
+    return [torch.stack(steps[::-1]).transpose(0, 1) for steps in series]
 
 
 def _decades_moved(found: Tensor, entering: Tensor) -> float:

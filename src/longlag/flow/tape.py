@@ -3,8 +3,9 @@
 On the small tensors of one timestep, that bookkeeping costs more than the arithmetic.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,21 +15,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 _ALIASES = {aten.detach.default, aten.alias.default}
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}
-# Whether a view is possible depends on strides, which differ between steps.
-_REPLACED = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_WITH_SUM = {aten.mm.default: aten.addmm.default, aten.mul.Tensor: aten.addcmul.default}
+_VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
-class Operation(NamedTuple):
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+class Operation:
+    """One call. `reads` and `makes` are the tensors among its arguments and in its result."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        self.function, self.args, self.kwargs, self.result = function, args, kwargs, result
+        self.reads, self.makes = _tensors([*args, *kwargs.values()]), _tensors(result)
+
+    def repeatable(self) -> bool:
+        """Whether other values in tensors of the same shapes would lead on to the same operations."""
+        if self.function is aten.index.Tensor:
+            return all(index.dtype != torch.bool for index in self.reads[1:])
+        return _VALUE_TAGS.isdisjoint(self.function.tags) and "as_strided" not in self.function.name()
 
 
 class Tape(TorchDispatchMode):
     """The operations run while it is open. `inputs` are the tensors that will differ between replays.
 
-    `replayable` turns false if the choice of operations may have depended on their values.
+    `replayable` turns false if the choice of operations may have depended on their values. It also depends
+    on their shapes and strides, which the caller must keep the same.
     """
 
     def __init__(self, inputs: Iterable[Tensor]) -> None:
@@ -37,7 +46,7 @@ class Tape(TorchDispatchMode):
         self.replayable = True
         self._writes = False
         self._varying = {id(tensor): tensor for tensor in inputs}
-        self._same: dict[int, Tensor] = {}
+        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -46,18 +55,21 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A literal, `torch.tensor(...)`, is new at every step.
         function = aten.lift_fresh_copy.default if func is aten.lift_fresh.default else func
-        operation = Operation(function, args, kwargs or {}, function(*args, **(kwargs or {})))
+        result = function(*args, **(kwargs or {}))
+        if function in _ALIASES:
+            self._aliases[id(result)] = result, self._source(args[0])
+            return result
+        operation = Operation(function, self._source(args), self._source(kwargs or {}), result)
         self.operations.append(operation)
-        if func in _ALIASES and operation.result is not args[0]:
-            self._same[id(operation.result)] = self._source(args[0])
-        if func._schema.is_mutable and not self._writes:
+        if function._schema.is_mutable and not self._writes:
             # A write can reach any tensor through a view, so beside one nothing counts as constant or unused.
             self._writes = True
-            self.add_inputs(_tensors([earlier.result for earlier in self.operations]))
-        if self._writes or torch.Tag.nondeterministic_seeded in func.tags or self._varies(operation):
-            self.add_inputs(_tensors(operation.result))
-            self.replayable &= not _unrepeatable(operation)
-        return operation.result
+            self.add_inputs(tensor for earlier in self.operations for tensor in earlier.makes)
+        random = torch.Tag.nondeterministic_seeded in function.tags
+        if self._writes or random or any(id(tensor) in self._varying for tensor in operation.reads):
+            self.add_inputs(operation.makes)
+            self.replayable &= operation.repeatable()
+        return result
 
     def add_inputs(self, tensors: Iterable[Tensor]) -> None:
         self._varying.update((id(tensor), tensor) for tensor in tensors)
@@ -66,17 +78,21 @@ class Tape(TorchDispatchMode):
         """A context that notices values leaving torch by the routes that no operation shows."""
         return _Guard(self)
 
-    def needed(self, operations: Sequence[Operation], outputs: Any) -> list[Tensor]:
-        """The varying tensors from before `operations` that it takes to compute `outputs`."""
+    def needed(self, operations: Sequence[Operation], inputs: Any, outputs: Any) -> list[Tensor]:
+        """The varying tensors from before `operations` that it takes, beside `inputs`, to get `outputs`."""
+        outputs = _tensors(self._source(outputs))
         kept = self._kept(operations, outputs)
-        made = {id(tensor) for operation in kept for tensor in _tensors(operation.result)}
-        used = map(self._source, _tensors([outputs, [(o.args, o.kwargs) for o in kept]]))
-        return [tensor for tensor in used if id(tensor) in self._varying and id(tensor) not in made]
+        known = set(map(id, _tensors([inputs, *(operation.makes for operation in kept)])))
+        used = {id(tensor) for tensor in _tensors([outputs, *(operation.reads for operation in kept)])}
+        return [tensor for key, tensor in self._varying.items() if key in used and key not in known]
 
     def function(self, operations: Sequence[Operation], inputs: Any, outputs: Any) -> Callable[..., Any]:
         """A function from the nested tuple `inputs` to `outputs`. Constants are not computed again."""
-        kept = self._kept(operations, outputs)
-        local = {id(self._source(t)) for t in _tensors([inputs, [operation.result for operation in kept]])}
+        outputs = self._source(outputs)
+        kept = [_cheaper(operation) for operation in self._kept(operations, _tensors(outputs))]
+        if not self._writes:
+            kept = _with_sums_joined(kept, _tensors(outputs))
+        local = set(map(id, _tensors([inputs, *(operation.makes for operation in kept)])))
         constants: dict[str, Any] = {}
 
         def text(value: Any, nothing: str = "None") -> str:
@@ -84,36 +100,31 @@ class Tape(TorchDispatchMode):
                 return nothing
             if isinstance(value, tuple | list):
                 return f"({''.join(text(item, nothing) + ', ' for item in value)})"
-            if isinstance(value, Tensor) and id(value := self._source(value)) in local:
-                return f"v{id(value)}"
-            constants[f"c{id(value)}"] = value
-            return f"c{id(value)}"
+            if id(value) not in local:
+                constants[f"v{id(value)}"] = value
+            return f"v{id(value)}"
 
-        lines = [f"{text(inputs, '_')} = inputs"]
-        for function, args, kwargs, result in map(_faster, kept):
-            arguments = [*map(text, args), *(f"{key}={text(value)}" for key, value in kwargs.items())]
-            lines.append(f"{text(result, '_')} = {text(function)}({', '.join(arguments)})")
-        lines.append(f"return {text(outputs)}")
-        exec("\n    ".join(["def replay(*inputs):", *lines]), constants)
+        lines = ["def replay(*inputs):", f"{text(inputs, '_')} = inputs"]
+        for o in kept:
+            arguments = [*map(text, o.args), *(f"{key}={text(value)}" for key, value in o.kwargs.items())]
+            lines.append(f"{text(o.result, '_')} = {text(o.function._op)}({', '.join(arguments)})")
+        exec("\n    ".join([*lines, f"return {text(outputs)}"]), constants)
         return constants.pop("replay")
 
-    def _source(self, tensor: Tensor) -> Tensor:
-        return self._same.get(id(tensor), tensor)
+    def _source(self, value: Any) -> Any:
+        """`value` with each alias replaced by the tensor that it stands for."""
+        if isinstance(value, tuple | list):
+            return tuple(map(self._source, value))
+        if isinstance(value, dict):
+            return {key: self._source(item) for key, item in value.items()}
+        return self._aliases[id(value)][1] if id(value) in self._aliases else value
 
-    def _varies(self, operation: Operation) -> bool:
-        return any(id(tensor) in self._varying for tensor in _tensors((operation.args, operation.kwargs)))
-
-    def _kept(self, operations: Sequence[Operation], outputs: Any) -> list[Operation]:
-        operations = [operation for operation in operations if operation.function not in _ALIASES]
-        if self._writes:
-            return operations
-        wanted, kept = {id(self._source(tensor)) for tensor in _tensors(outputs)}, []
+    def _kept(self, operations: Sequence[Operation], outputs: list[Tensor]) -> list[Operation]:
+        wanted, kept = set(map(id, outputs)), []
         for operation in reversed(operations):
-            if any(
-                id(tensor) in wanted and id(tensor) in self._varying for tensor in _tensors(operation.result)
-            ):
+            if self._writes or any(id(t) in wanted and id(t) in self._varying for t in operation.makes):
                 kept.append(operation)
-                wanted.update(id(self._source(t)) for t in _tensors((operation.args, operation.kwargs)))
+                wanted.update(map(id, operation.reads))
         return kept[::-1]
 
 
@@ -128,30 +139,39 @@ class _Guard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _unrepeatable(operation: Operation) -> bool:
-    function = operation.function
-    if function is aten.index.Tensor:
-        return any(index.dtype == torch.bool for index in _tensors(operation.args[1]))
-    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
-    return bool(tags.intersection(function.tags)) or "as_strided" in function.name()
-
-
-def _faster(operation: Operation) -> Operation:
-    function, args, kwargs, result = operation
+def _cheaper(operation: Operation) -> Operation:
+    function, args = operation.function, operation.args
     if function is aten.rsub.Scalar and len(args) == 2:
         function, args = aten.sub.Tensor, args[::-1]
-    if function in _ARITHMETIC and {tensor.dtype for tensor in _tensors(args)} == {result.dtype} == {
-        torch.float64
-    }:
+    if function in _ARITHMETIC and _all_float64(operation):
         # Wrapping a number in a tensor takes longer than the operation.
-        args = tuple(
-            arg if isinstance(arg, Tensor) else torch.tensor(arg, dtype=result.dtype) for arg in args
-        )
-    return Operation(_REPLACED.get(function, function), args, kwargs, result)
+        args = [arg if isinstance(arg, Tensor) else operation.result.new_full((), arg) for arg in args]
+    return Operation(function, args, operation.kwargs, operation.result)
+
+
+def _with_sums_joined(operations: list[Operation], outputs: list[Tensor]) -> list[Operation]:
+    """`a + b @ c` and `a + b * c` as one call each, where nothing else reads the product."""
+    readers = Counter(map(id, _tensors([outputs, *(operation.reads for operation in operations)])))
+    products = {id(o.result): o for o in operations if o.function in _WITH_SUM and _all_float64(o)}
+    joined: list[Operation] = []
+    for o in operations:
+        plain_sum = o.function is aten.add.Tensor and not o.kwargs and _all_float64(o)
+        for term, other in (o.args[::-1], o.args) if plain_sum else ():
+            if id(term) in products and readers[id(term)] == 1 and term.shape == o.result.shape:
+                product = products[id(term)]
+                joined.remove(product)
+                joined.append(Operation(_WITH_SUM[product.function], (other, *product.args), {}, o.result))
+                break
+        else:
+            joined.append(o)
+    return joined
+
+
+def _all_float64(operation: Operation) -> bool:
+    return all(tensor.dtype == torch.float64 for tensor in (*operation.reads, *operation.makes))
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    return [tensor for item in items for tensor in _tensors(item)]
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []

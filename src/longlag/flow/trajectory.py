@@ -58,7 +58,7 @@ class Trajectory:
             widened(x).detach() if checked is None else widened(x).detach().where(self.live[..., None], 0)
         )
         self.input_gradient = input_gradient
-        self.first = state = tuple(widened(part).detach().to(x.device) for part in state)
+        self.first = state = tuple(widened(part).detach().to(x.device).contiguous() for part in state)
         self.differentiable = [k for k, part in enumerate(state) if continuous((part,))]
         self.precision = precision_for(self.cell, self.x[:, 0], state)
         reference = autograd_step(self.cell, self.precision, input_gradient)
@@ -77,7 +77,7 @@ class Trajectory:
             block = self._run(start)
             if (time - start) * step_bytes <= SAVED_BYTES:
                 self._saved[start] = block.saved
-            self.y[:, start : start + BLOCK] = torch.stack(list(block.outputs), 1)
+            self.y[:, start : start + BLOCK] = torch.stack(list(block.outputs)).transpose(0, 1)
             for k, kept in enumerate(self.before):
                 old = [parts[k].detach() for parts in (state, *block.states[:-1])]
                 kept[:, start : start + BLOCK] = torch.stack(old, 1)

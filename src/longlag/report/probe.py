@@ -18,11 +18,10 @@ from longlag.report.style import save, styled
 
 
 class GateSummary(NamedTuple):
-    """`sample` is one sequence's values, `[time, units]`. The others are `[units]`."""
+    """One sequence's values, `[time, units]`; the shares closed and open, `[2, units]`; and `[units]`."""
 
     sample: np.ndarray
-    closed: np.ndarray
-    opened: np.ndarray
+    saturation: np.ndarray
     time_constants: np.ndarray | None
 
 
@@ -41,7 +40,7 @@ class Findings(NamedTuple):
 
 @styled()
 def write_probe(findings: Findings, out: Path) -> Path:
-    """Write probe.html, each figure as PNG and PDF, scalars.json and curves.parquet; return the page's path."""
+    """Write probe.html, each figure as PNG and PDF, scalars.json and curves.parquet. Gives the page."""
     page = out / "probe.html"
     try:
         pictures = [
@@ -72,7 +71,8 @@ def _figures(findings: Findings) -> Iterator[tuple[str, str, str, Figure]]:
         yield (
             "gates",
             "Gates over time",
-            "Each unit of each gate in the first sequence, with units ordered by their mean.",
+            "Each unit of each gate in the first sequence, with units ordered by their mean. Triangles "
+            "mark the steps that matter, if the task names them.",
             draw.gate_maps(
                 {name: gate.sample for name, gate in findings.gates.items()}, findings.sample_relevant
             ),
@@ -80,24 +80,25 @@ def _figures(findings: Findings) -> Iterator[tuple[str, str, str, Figure]]:
         yield (
             "saturation",
             "Saturation and time constants",
-            "One point for each unit. A unit in a corner is always open or always closed; one on the diagonal "
-            "switches. A time constant is the number of steps over which a retaining gate loses a factor of e.",
+            "One point for each unit. At the top it is always open, at the right always closed, and on the "
+            "diagonal it switches between the two. A time constant is the number of steps over which a "
+            "retaining gate loses a factor of e.",
             draw.saturation(findings.gates, *findings.thresholds),
         )
     if retention := curves(suffix="/retention"):
         yield (
             "retention",
             "Does the retaining gate carry the gradient?",
-            "Where the gradient through the gate alone follows the measured one, the additive path carries it. "
-            "Where the measured one lies above, it also comes back through the recurrent weights.",
+            "Where the gradient through the gate alone follows the measured one, the additive path carries "
+            "it. A gap is what the routes through the recurrent weights add or cancel.",
             draw.panels({f"gate {key.split('/')[1]}": curve for key, curve in retention.items()}),
         )
     if spectrum := findings.curves.get("lyapunov/spectrum"):
         yield (
             "lyapunov",
             "Lyapunov exponents and the step's Jacobian",
-            "Each exponent near zero is a direction that remembers; a positive one explodes. A gradient cannot "
-            "grow at a step whose largest singular value is under 1.",
+            "Each exponent near zero is a direction that remembers; a positive one explodes. A gradient "
+            "cannot grow at a step whose largest singular value is under 1.",
             draw.lyapunov(spectrum, findings.curves["lyapunov/jacobian_norm"]),
         )
     if findings.sample_gradient is not None:

@@ -66,13 +66,14 @@ def saturation(gates: Mapping[str, Any], closed: float, opened: float) -> Figure
     places[0].plot([0, 1], [1, 0], color=GREY, linewidth=0.5)
     for (name, gate), colour in zip(gates.items(), itertools.cycle(_COLOURS)):
         style: dict[str, Any] = {"color": colour, "markersize": 3.5, "label": name}
-        places[0].plot(gate.closed, gate.opened, "o", alpha=0.6, markeredgewidth=0, **style)
+        places[0].plot(*gate.saturation, "o", alpha=0.6, markeredgewidth=0, **style)
         if gate.time_constants is not None:
             constants = np.sort(gate.time_constants)[::-1]
             if endless := int(np.isposinf(constants).sum()):
                 style["label"] += f" ({endless} infinite)"
             places[1].plot(np.arange(1, len(constants) + 1), constants, ".-", linewidth=0.8, **style)
     places[0].set(title="Saturation", xlabel=f"share of steps below {closed}", ylabel=f"share above {opened}")
+    places[0].set(xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
     if count > 1:
         places[1].set(title="Time constants", xlabel="unit, by rank", ylabel="steps")
         drawn = np.concatenate([line.get_ydata() for line in places[1].lines])
@@ -123,4 +124,6 @@ def _lines(axes: Axes, title: str, curve: Any) -> None:
 
 
 def _legend(axes: Axes) -> None:
-    axes.legend(loc="best", fontsize=7, ncols=1 + len(axes.get_legend_handles_labels()[0]) // 6)
+    columns = 1 + len(axes.get_legend_handles_labels()[0]) // 6
+    # The frame keeps a legend's markers from passing for data.
+    axes.legend(loc="best", fontsize=7, ncols=columns, frameon=True, edgecolor="#dddddd")

@@ -1,0 +1,105 @@
+"""Times `gradient_flow` beside the usual float64 loop with `retain_grad`, and each diagnostic.
+
+`python scripts/benchmark_flow.py [loop | memory | diagnostics]`
+"""
+
+import argparse
+import copy
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+
+import torch
+from torch import Tensor, nn
+
+import longlag
+
+INPUTS = 2
+TORCH_CELLS = {"rnn": nn.RNNCell, "gru_torch": nn.GRUCell, "lstm": nn.LSTMCell}
+
+
+def last_step(y: Tensor) -> Tensor:
+    return y[:, -1].sum(-1)
+
+
+def usual_loop(cell: nn.Module, x: Tensor) -> Tensor:
+    cell, state, kept = copy.deepcopy(cell).double(), None, []
+    for x_t in x.double().unbind(1):
+        state = cell(x_t, state)
+        parts = state if isinstance(state, tuple) else (state,)
+        for part in parts:
+            part.retain_grad()
+        kept += parts
+    parts[0].sum().backward()
+    return torch.stack([part.grad for part in kept]).norm(dim=-1).log10()
+
+
+def contenders(name: str, batch: int, length: int, width: int) -> list[Callable[[], object]]:
+    torch.manual_seed(0)
+    model, x = longlag.Recurrent(longlag.make_cell(name, INPUTS, width)), torch.randn(batch, length, INPUTS)
+    return [
+        partial(longlag.gradient_flow, model, x, last_step),
+        partial(usual_loop, TORCH_CELLS[name](INPUTS, width), x),
+    ]
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def loop() -> None:
+    for shape in (16, 100, 32), (16, 1000, 32), (32, 500, 128):
+        for name in TORCH_CELLS:
+            calls = contenders(name, *shape)
+            ours, usual = map(min, zip(*(map(seconds, calls) for _ in range(7)), strict=True))
+            print(
+                f"{name:<10}{shape!s:<16}{ours * 1e3:7.0f} ms, usual {usual * 1e3:4.0f} ms, {usual / ours:.1f}x"
+            )
+
+
+def cost_in_a_new_process(which: int, length: int) -> str:
+    contenders("lstm", 8, 10, 32)[which]()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    taken = seconds(contenders("lstm", 8, length, 32)[which])
+    return f"{taken:.1f} s and {(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024:.0f} MB"
+
+
+def memory() -> None:
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for length in 5_000, 50_000:
+            ours, usual = pool.map(cost_in_a_new_process, (0, 1), (length, length))
+            print(f"lstm (8, {length}, 32): {ours}, usual {usual}")
+
+
+def diagnostics() -> None:
+    model = longlag.Recurrent(longlag.make_cell("lstm", INPUTS, 32))
+    calls: dict[str, Callable[[Tensor], object]] = {
+        "lag_profile": lambda x: longlag.lag_profile(model, x, None, lambda y: y.sum(-1)),
+        "gate_values": lambda x: longlag.gate_values(model, x),
+        "retention": lambda x: longlag.retention(model, x),
+        "lyapunov_spectrum": lambda x: longlag.lyapunov_spectrum(model, x, 4),
+        "jacobian_norm": lambda x: longlag.jacobian_norm(model, x, every=10),
+        "input_gradient": lambda x: longlag.input_gradient(model, x, last_step),
+        "weight_gradient": lambda x: longlag.weight_gradient(model, x, last_step),
+        "truncation": lambda x: longlag.truncation(model, x),
+        "pascanu": lambda x: longlag.pascanu(model, x, last_step).backward(),
+    }
+    for name, call in calls.items():
+        times = [
+            min(seconds(partial(call, torch.randn(16, n, INPUTS))) for _ in range(3)) for n in (100, 1000)
+        ]
+        print(f"{name:<18}{times[0] * 1e3:6.0f} ms at length 100,{times[1] * 1e3:6.0f} ms at 1000")
+
+
+if __name__ == "__main__":
+    parts = {"loop": loop, "memory": memory, "diagnostics": diagnostics}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts)
+    chosen = parser.parse_args().part
+    for part in [parts[chosen]] if chosen else parts.values():
+        part()
