@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from longlag.errors import LonglagError, unknown
 
-COMMANDS = ("check", "list", "predict", "probe", "report")
+COMMANDS = {"check": "check", "list": "listing", "predict": "predict", "probe": "probe", "report": "report"}
+"""The module of each."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, or else the Hydra app that trains, and return the exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    command = COMMANDS[arguments.pop(0)] if arguments and arguments[0] in COMMANDS else "train"
     try:
         if command == "train" and arguments and arguments[0].isalpha():
             raise unknown("command", arguments[0], COMMANDS)
