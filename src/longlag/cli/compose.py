@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from longlag.errors import LonglagError, unknown
 from longlag.options import checked_options
@@ -54,6 +54,8 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
             for key in composed
             if key != "hydra"
         }
+    except MissingMandatoryValue as error:
+        raise LonglagError(f"{error.full_key} has no default. Give it as {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise LonglagError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     by_cell = values.pop("cells")

@@ -1,6 +1,5 @@
 """Before a sweep: check every job and claim its directory. After it: the summary and the report."""
 
-import pickle
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
@@ -125,9 +125,9 @@ class ComposeOnce:
     def __call__(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         key = tuple(sweep_overrides)
         if key in self.composed:
-            return pickle.loads(self.composed[key])
+            return cloudpickle.loads(self.composed[key])
         composed = type(self.loader).load_sweep_config(self.loader, master_config, sweep_overrides)
-        self.composed[key] = pickle.dumps(composed)
+        self.composed[key] = cloudpickle.dumps(composed)
         return composed
 
     def __getstate__(self) -> dict[str, Any]:

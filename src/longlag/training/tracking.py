@@ -114,11 +114,11 @@ class Tracker:
                     f"layer {layer} {state}": part for (layer, state), part in _split(table, "layer", "state")
                 }
                 title = f"log10 gradient norm against lag (source: {source})"
-                pictures[f"gradient_flow/{source}"] = _chart(lines, "lag", "log10_norm", title)
+                pictures[f"gradient_flow/{source}"] = chart(lines, "lag", "log10_norm", title)
         if step in diagnostics:
             for (name, x, y), table in _split(diagnostics[step], "curve", "x_label", "y_label"):
                 lines = {line: part for (line,), part in _split(table, "line")}
-                pictures[f"diagnostics/{name}_curve"] = _chart(lines, "x", "y", f"{name}: {y} against {x}")
+                pictures[f"diagnostics/{name}"] = chart(lines, "x", "y", f"{name}: {y} against {x}")
         if profiles and (last or (step in profiles and time.monotonic() - self._drawn > HEAT_MAP_SECONDS)):
             columns = {probed: _largest_part(table) for probed, table in profiles.items() if probed <= step}
             pictures["gradient_flow/heat_map"] = wandb.Image(heat_map(columns))
@@ -140,7 +140,7 @@ def _largest_part(profile: pa.Table) -> np.ndarray:
     return np.fmax.reduce([part["log10_norm"].to_pylist() for key, part in parts if key[0] == "unit"])
 
 
-def _chart(lines: dict[str, pa.Table], x: str, y: str, title: str) -> Any:
+def chart(lines: dict[str, pa.Table], x: str, y: str, title: str) -> Any:
     import wandb
 
     rows = []

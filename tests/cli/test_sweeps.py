@@ -1,0 +1,111 @@
+"""Sweeps, launchers and DDP. Some of these start the real command, and kill it."""
+
+import math
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from training.harness import (
+    RANDOM,
+    TRAP,
+    assert_same_run,
+    column_of,
+    result_of,
+    start,
+    tiny,
+    train,
+    wait_for,
+    weights_of,
+)
+
+from longlag.cli import main
+from longlag.cli import train as app
+from longlag.training.directory import locked
+
+
+def statuses(sweep, jobs):
+    return [result_of(f"{sweep}/{job}")["status"] for job in range(jobs)]
+
+
+def test_a_stopped_sweep_counts_its_waiting_jobs_and_continues(add_plugin, monkeypatch, capsys):
+    add_plugin("trap", TRAP)
+    arguments = ["-m", *tiny("cell=trap", "cell.at=99,8,98"), "hydra.sweep.dir=sweep"]
+    with monkeypatch.context() as patch:
+        patch.setenv("TRAP", "SIGTERM")
+        assert main(arguments) == 128 + signal.SIGTERM
+    assert "3 jobs in sweep: 1 finished, 1 interrupted, 1 not started" in capsys.readouterr().out
+    assert [path.name for path in Path("sweep/2").iterdir()] == ["config.yaml"]
+    first, record = Path("sweep/0/result.json").read_text(), Path("sweep/multirun.yaml").read_text()
+
+    assert main([*arguments, "optimizer.lr=0.5"]) == 1
+    assert "optimizer.lr is 0.003 there and 0.5 now" in capsys.readouterr().err
+    with locked(Path("sweep")):
+        assert main(arguments) == 1
+    assert Path("sweep/multirun.yaml").read_text() == record
+
+    assert main(arguments) == 0
+    assert Path("sweep/0/result.json").read_text() == first
+    assert_same_run("sweep/0", "sweep/1")
+    assert statuses("sweep", 3) == ["finished"] * 3 and Path("sweep/report.html").exists()
+
+
+def test_a_job_returns_its_best_validation_loss_or_infinity(add_plugin, monkeypatch):
+    add_plugin("trap", TRAP)
+    returned, job = [], app.job
+    monkeypatch.setattr(app, "job", lambda config: returned.append(job(config)))
+    assert main(["-m", *tiny("cell=trap", "cell.does='',nan"), "hydra.sweep.dir=sweep"]) == 0
+    assert returned == [min(column_of("sweep/0", "val/loss").values()), math.inf]
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_launchers_find_local_plugins_survive_a_failed_job_and_report(add_plugin, launcher):
+    add_plugin("trap", TRAP)
+    options = ["hydra.launcher.n_jobs=2"] if launcher == "joblib" else []
+    overrides = ["cell=trap", "model.hidden_size='${by_cell:{trap:3},9}'"]
+    arguments = tiny(*overrides, "cell.does=raise,''", f"hydra/launcher={launcher}", *options)
+    process = start("-m", *arguments, "hydra.sweep.dir=sweep")
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "1 failed, 1 finished" in output, output
+    assert "planted fault" in Path("sweep/0/traceback.txt").read_text()
+    assert result_of("sweep/1")["threads"] <= max(os.cpu_count() // 2, 1)
+    train("serial", *overrides, f"threads={result_of('sweep/1')['threads']}")
+    assert_same_run("serial", "sweep/1")
+    assert Path("sweep/report.html").exists()
+
+
+def test_kills_change_nothing(add_plugin):
+    overrides = tiny("cell=rnn", "trainer.max_steps=150", "probe.every=20", "threads=1", *RANDOM)
+    train("whole", *overrides)
+    for number, step in ((signal.SIGKILL, 20), (signal.SIGINT, 70)):
+        process = start(*overrides, "hydra.run.dir=cut")
+        wait_for(lambda step=step: Path("cut/result.json").exists() and result_of("cut")["steps"] >= step)
+        os.killpg(process.pid, number)
+        output = process.communicate()[0]
+        assert process.returncode in (-signal.SIGKILL, 128 + signal.SIGINT) and "Traceback" not in output
+    assert result_of("cut")["status"] == "interrupted"
+    train("cut", *overrides)
+    assert_same_run("whole", "cut")
+
+
+def test_two_ranks_share_the_data_write_one_set_of_files_and_resume(add_plugin):
+    overrides = ["task=reber", "task.length=9", "optimizer=sgd", "optimizer.lr=0.5"]
+    ddp = [
+        *overrides,
+        "trainer.devices=2",
+        "trainer.strategy=ddp",
+        "logger.mode=offline",
+        "hydra.run.dir=ddp",
+    ]
+    for steps in (7, 12):
+        process = start(*tiny(*ddp, f"trainer.max_steps={steps}"))
+        output = process.communicate()[0]
+        assert process.returncode == 0 and output.count("test/loss") == 1, output
+    assert [path.name for path in Path().iterdir()] == ["ddp"]
+    assert len(list(Path("ddp/wandb").glob("offline-run-*"))) == 1
+    # One process that accumulates two batches takes the very batches that the two ranks must have shared.
+    train("one", *overrides, "trainer.accumulate_grad_batches=2")
+    torch.testing.assert_close(weights_of("ddp"), weights_of("one"))
+    for name in ("train/loss", "val/loss", "test/accuracy"):
+        assert column_of("ddp", name) == pytest.approx(column_of("one", name), rel=1e-5)
