@@ -5,12 +5,13 @@
 
 import argparse
 import copy
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,16 +26,17 @@ def last_step(y: Tensor) -> Tensor:
     return y[:, -1].sum(-1)
 
 
-def usual_loop(cell: nn.Module, x: Tensor) -> Tensor:
-    cell, state, kept = copy.deepcopy(cell).double(), None, []
+def usual_loop(cell: Any, x: Tensor) -> Tensor:
+    cell, kept = copy.deepcopy(cell).double(), []
+    step, state = (cell.step, cell.initial_state(len(x))) if isinstance(cell, longlag.Cell) else (cell, None)
     for x_t in x.double().unbind(1):
-        state = cell(x_t, state)
+        state = step(x_t, state)
         parts = state if isinstance(state, tuple) else (state,)
         for part in parts:
             part.retain_grad()
         kept += parts
     parts[0].sum().backward()
-    return torch.stack([part.grad for part in kept]).norm(dim=-1).log10()
+    return torch.stack([part.grad for part in kept if part.grad is not None]).norm(dim=-1).log10()
 
 
 def contenders(name: str, batch: int, length: int, width: int) -> list[Callable[[], object]]:
@@ -42,6 +44,7 @@ def contenders(name: str, batch: int, length: int, width: int) -> list[Callable[
     model, x = longlag.Recurrent(longlag.make_cell(name, INPUTS, width)), torch.randn(batch, length, INPUTS)
     return [
         partial(longlag.gradient_flow, model, x, last_step),
+        partial(usual_loop, model.cell, x),
         partial(usual_loop, TORCH_CELLS[name](INPUTS, width), x),
     ]
 
@@ -56,17 +59,23 @@ def loop() -> None:
     for shape in (16, 100, 32), (16, 1000, 32), (32, 500, 128):
         for name in TORCH_CELLS:
             calls = contenders(name, *shape)
-            ours, usual = map(min, zip(*(map(seconds, calls) for _ in range(7)), strict=True))
+            ours, same, built_in = map(min, zip(*(map(seconds, calls) for _ in range(7)), strict=True))
             print(
-                f"{name:<10}{shape!s:<16}{ours * 1e3:7.0f} ms, usual {usual * 1e3:4.0f} ms, {usual / ours:.1f}x"
+                f"{name:<10}{shape!s:<16}{ours * 1e3:5.0f} ms: {same / ours:.1f}x the loop on the same cell, "
+                f"{built_in / ours:.1f}x that on torch's cell"
             )
+
+
+def peak_megabytes() -> float:
+    """Linux only. `getrusage` would report the parent's peak if that was higher."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def cost_in_a_new_process(which: int, length: int) -> str:
     contenders("lstm", 8, 10, 32)[which]()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_megabytes()
     taken = seconds(contenders("lstm", 8, length, 32)[which])
-    return f"{taken:.1f} s and {(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024:.0f} MB"
+    return f"{taken:.1f} s and {(peak_megabytes() - before):.0f} MB"
 
 
 def memory() -> None:

@@ -33,12 +33,13 @@ def compare_engines(cell: Cell) -> str | None:
 def seconds(cell: Cell) -> dict[str, float]:
     """By engine, the best of a few forward and backward passes. The first one compiles."""
     x = torch.randn(TIMED_BATCH, TIMED_LENGTH, cell.input_size)
+    x.requires_grad_(not any(weight.requires_grad for weight in cell.parameters()))
     found: dict[str, float] = {}
     for layer in (Recurrent(cell, "eager"), Recurrent(cell, "fused")):
         times = []
         for _ in range(5):
             start = time.perf_counter()
-            y, _ = layer(x.requires_grad_())
+            y, _ = layer(x)
             y.sum().backward()
             times.append(time.perf_counter() - start)
         found[layer.engine] = min(times)
