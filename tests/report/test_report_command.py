@@ -143,3 +143,17 @@ def test_bad_arguments_get_a_short_message(tmp_path, monkeypatch, arguments, mes
     write_bare_run(tmp_path / "0")
     with pytest.raises(LonglagError, match=message):
         main([".", *arguments])
+
+
+def test_a_narrow_terminal_loses_columns_and_no_digits(tmp_path, monkeypatch, capsys):
+    metrics = {"test/loss": 0.25, "test/accuracy": 0.875, "test/calibration_error": 0.125}
+    known = {"status": "finished", "solved": None, "metrics": metrics, "baseline_metrics": {"accuracy": 0.5}}
+    write_bare_run(tmp_path / "0")
+    write_bare_run(tmp_path / "1", task="text", result=known)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "84")
+    main([str(tmp_path)])
+    output = capsys.readouterr().out
+    row = next(line for line in output.splitlines() if line.startswith("gru text"))
+    assert len(row) <= 84 and row.split()[-5:] == ["0.25", "0.167", "0.875", "0.5", "1,234"]

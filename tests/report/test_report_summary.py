@@ -105,3 +105,22 @@ def test_the_gradient_at_the_longest_lag(summary):
     assert row[["far_lag", "log10_gradient_before", "log10_gradient_after"]].tolist() == pytest.approx(
         [10, -20, 1]
     )
+
+
+def test_other_data_under_the_same_path_is_not_pooled(tmp_path):
+    for seed, (cell, digest) in enumerate([("gru", "aa"), ("gru", "bb"), ("rnn", "bb")]):
+        run = write_run(tmp_path / str(seed), cell, seed, config={"task.path": "data.csv"})
+        (run / "task.json").write_text(f'{{"format": 1, "fingerprint": "{digest}"}}')
+    assert load_runs(tmp_path).summary["group"].tolist() == ["gru data=aa", "gru data=bb", "rnn data=bb"]
+
+
+def test_settings_changed_one_at_a_time_are_named_by_the_change(summary):
+    usual = {"cell.init": "uniform", "model.dropout": 0, "training.truncate": None, "training.noise": 0}
+    table = summary({"config": usual}, *({"config": usual | {key: 5}} for key in usual))
+    assert set(table.index) == {"gru", "gru init=5", "gru dropout=5", "gru truncate=5", "gru noise=5"}
+
+
+def test_an_optimiser_is_named_without_its_options(summary):
+    adam, sgd = {"optimizer.name": "adam", "optimizer.eps": 1}, {"optimizer.name": "sgd", "optimizer.beta": 0}
+    table = summary({"config": adam}, {"config": sgd, "lr": 1})
+    assert list(table.index) == ["gru optimizer=adam lr=0.01", "gru optimizer=sgd lr=1"]

@@ -10,7 +10,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, NullLocator
 from matplotlib.transforms import Bbox
 
-from longlag.report.groups import LENGTH, Group, median, split
+from longlag.report.configs import LENGTH, split
+from longlag.report.groups import Group, median
 from longlag.report.panels import Line, Panel, set_title, sheet
 from longlag.report.profiles import quantile
 from longlag.report.runs import Run

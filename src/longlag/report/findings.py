@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from longlag.report.groups import LENGTH, TASK, Group, families, poses_problem, split, varying
+from longlag.report.configs import LENGTH, TASK, poses_problem, split
+from longlag.report.groups import Group, families, varying
 from longlag.report.summary import Reach, estimates, has_criterion, last_logged, reach, typical
 from longlag.report.wording import counted, interval, listed, number, power
 

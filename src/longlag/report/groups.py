@@ -5,30 +5,40 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from longlag.report.configs import (
+    CELL,
+    LENGTH,
+    RATE,
+    TASK,
+    UNREADABLE,
+    Config,
+    differences,
+    differing,
+    key_order,
+    poses_problem,
+    split,
+    value_order,
+    words_for,
+)
 from longlag.report.profiles import Profiles
 from longlag.report.runs import Run
 
-T = TypeVar("T")
-
-CELL, TASK, LENGTH, RATE = "cell.name", "task.name", "task.length", "optimizer.lr"
 # Where a run is logged has no bearing on its result, and `cells` holds the options of other cells.
 _IGNORED = {"seed", "logger", "hydra", "cells"}
-# Entries of result.json that tell apart runs whose configs agree: a plugin was edited between them.
-_SOURCES = {"source_hash": "cell.source", "task_source_hash": "task.source"}
 
 
 @dataclass(eq=False)
 class Group:
     """Runs that differ in their seed alone. `differs` is the part of `config` that sets them apart."""
 
-    config: dict[str, Any]
+    config: Config
     runs: list[Run]
     copies: list[Run] = field(default_factory=list)
-    differs: dict[str, Any] = field(default_factory=dict)
+    differs: Config = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)
     best_lr: bool | None = None
     """Whether it is the best by validation of its learning rates; None where they were not swept."""
@@ -81,11 +91,17 @@ class Group:
 
 def group_runs(runs: Iterable[Run]) -> list[Group]:
     """Named groups, ordered by problem, cell and settings."""
-    by_config = split(runs, lambda run: frozenset(_config_of(run).items()))
-    groups = [group for same in by_config for group in _by_source(same)]
-    _name(groups)
-    keys = sorted({key for group in groups for key in group.differs} | {CELL}, key=_key_order)
-    groups.sort(key=lambda group: [_value_order(group.config.get(key)) for key in keys])
+    configs = {run: _config_of(run) for run in runs}
+    _mark_versions(configs, "task.data", "fingerprint", poses_problem)
+    _mark_versions(configs, "task.source", "task_source_hash", lambda _: True)
+    _mark_versions(configs, "cell.source", "source_hash", lambda _: True)
+    by_config = split(configs, lambda run: frozenset(configs[run].items()))
+    groups = [_group(configs[same[0]], same) for same in by_config]
+    parts = differences([group.config for group in groups])
+    for group, part, words in zip(groups, parts, words_for(parts), strict=True):
+        group.differs, group.words = part, {CELL: group.cell} | words
+    keys = sorted({key for group in groups for key in group.differs} | {CELL}, key=key_order)
+    groups.sort(key=lambda group: [value_order(group.config.get(key)) for key in keys])
     for family in families(groups, RATE):
         best = min(family, key=lambda group: group.rank)
         for group in family:
@@ -103,22 +119,9 @@ def families(groups: Iterable[Group], swept: str) -> list[list[Group]]:
     return [family for family in found if len(family) > 1]
 
 
-def poses_problem(key: str) -> bool:
-    return key.startswith("task.") and key != "task.batch_size"
-
-
 def varying(groups: Sequence[Group]) -> set[str]:
     """The keys on which `groups` do not all agree."""
-    keys = {key for group in groups for key in group.config}
-    return {key for key in keys if len({group.config.get(key, ...) for group in groups}) > 1}
-
-
-def split(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """Lists of the items with equal keys, in order of first appearance."""
-    parts: dict[Hashable, list[T]] = {}
-    for item in items:
-        parts.setdefault(key(item), []).append(item)
-    return list(parts.values())
+    return differing([group.config for group in groups])
 
 
 def median(values: Iterable[float]) -> float:
@@ -127,30 +130,29 @@ def median(values: Iterable[float]) -> float:
     return float(np.median(known)) if known else math.nan
 
 
-def _config_of(run: Run) -> dict[str, Any]:
+def _config_of(run: Run) -> Config:
     named = {CELL: str(run.result.get("cell") or "unknown"), TASK: str(run.result.get("task") or "unknown")}
     if not run.config:
-        return named | {"config": "unreadable"}
+        return named | {UNREADABLE: "unreadable"}
     return named | {key: value for key, value in run.config.items() if key.partition(".")[0] not in _IGNORED}
 
 
-def _by_source(runs: list[Run]) -> list[Group]:
-    """One group, unless a plugin's source changed. A run that recorded no hash joins the majority."""
-    usual = {}
-    for entry in _SOURCES:
-        hashes = Counter(str(run.result[entry]) for run in runs if run.result.get(entry))
-        if len(hashes) > 1:
-            usual[entry] = hashes.most_common(1)[0][0]
+def _mark_versions(configs: dict[Run, Config], key: str, entry: str, scope: Callable[[str], bool]) -> None:
+    """Add `key` to configs that agree within `scope` although a file's hash, `entry` of the result, changed.
 
-    def source(run: Run) -> dict[str, str]:
-        return {_SOURCES[entry]: str(run.result.get(entry) or usual[entry])[:8] for entry in usual}
+    A run that ended before it recorded the hash joins the majority.
+    """
+    for same in split(
+        configs, lambda run: frozenset(item for item in configs[run].items() if scope(item[0]))
+    ):
+        hashes = Counter(run.result[entry] for run in same if run.result.get(entry))
+        for run in same if len(hashes) > 1 else ():
+            configs[run][key] = str(run.result.get(entry) or hashes.most_common(1)[0][0])[:8]
 
-    groups = []
-    for same in split(runs, lambda run: tuple(source(run).values())):
-        distinct = split(sorted(same, key=lambda run: _value_order(run.seed)), _identity)
-        copies = [copy for twins in distinct for copy in twins[1:]]
-        groups.append(Group(_config_of(same[0]) | source(same[0]), [twins[0] for twins in distinct], copies))
-    return groups
+
+def _group(config: Config, runs: list[Run]) -> Group:
+    distinct = split(sorted(runs, key=lambda run: value_order(run.seed)), _identity)
+    return Group(config, [twins[0] for twins in distinct], [copy for twins in distinct for copy in twins[1:]])
 
 
 def _identity(run: Run) -> Hashable:
@@ -172,48 +174,3 @@ def _setting(groups: Sequence[Group], key: str, swept: str) -> dict[Group, Any]:
     if {pair for pair in pairs if pair[1] in lengths} == {(length, length) for length in lengths}:
         return {group: ... if value in lengths else value for group, value in values.items()}
     return values
-
-
-def _name(groups: list[Group]) -> None:
-    readable = [group for group in groups if "config" not in group.config]
-    shared = varying(readable)
-    own = {key for key in shared if key.startswith(("cell.", "task.")) and key not in (CELL, TASK)}
-    for group in groups:
-        group.differs = {key: group.config[key] for key in (shared - own) | {"config"} if key in group.config}
-    # An option tells groups apart only where it varies for one plugin; otherwise the plugin's name does.
-    for prefix, name in (("cell.", CELL), ("task.", TASK)):
-        for alike in split(readable, lambda group: group.config[name]):  # noqa: B023
-            keys = {key for key in varying(alike) & own if key.startswith(prefix)}
-            for group in alike:
-                group.differs |= {key: group.config[key] for key in keys if key in group.config}
-    order = sorted({key for group in groups for key in group.differs} - {CELL}, key=_key_order)
-    endings = Counter(key.rpartition(".")[2] for key in order)
-    for group in groups:
-        group.words = {CELL: group.cell}
-    for key in order:
-        ending = key.rpartition(".")[2]
-        short = "" if key == TASK else f"{ending if endings[ending] == 1 else key}="
-        having = [group for group in groups if key in group.differs]
-        for group, text in zip(having, _texts([group.differs[key] for group in having]), strict=True):
-            group.words[key] = short + text
-
-
-def _texts(values: list[Any]) -> list[str]:
-    """The values as a command line has them, with floats as short as keeps them apart."""
-    for style in (".3g", ".6g", ""):
-        texts = [format(v, style) if isinstance(v, float) else spelled(v) for v in values]
-        if len(set(texts)) >= len(set(values)):
-            break
-    return texts
-
-
-def spelled(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _key_order(key: str) -> tuple[bool, bool, bool, bool, bool, str]:
-    return key != TASK, not poses_problem(key), key != CELL, not key.startswith("cell."), key == RATE, key
-
-
-def _value_order(value: Any) -> tuple[bool, float, str]:
-    return (False, value, "") if isinstance(value, int | float) else (True, 0, spelled(value))

@@ -10,10 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, MultipleLocator
 
+from longlag.report.configs import CELL, split
 from longlag.report.curves import draw_baseline, scale_losses, thinned
-from longlag.report.groups import CELL, Group, split
+from longlag.report.groups import Group
 from longlag.report.panels import Line, Panel, set_title, title_width
 from longlag.report.profiles import Profiles
 from longlag.report.runs import Run
@@ -37,7 +38,7 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
     size = (columns * width - 0.55 - (columns - 1) * gap) / columns
     names = [line.group.label(lambda key: key != CELL) for line in lines]
     titles = [textwrap.wrap(name, title_width(size), max_lines=4, placeholder="…") for name in names]
-    header = 0.25 + 0.13 * max(map(len, titles))
+    header = 0.28 + 0.13 * max(map(len, titles))
     height = header + tall + 1.03
     figure = Figure((0.9 + columns * width, height * -(-len(lines) // columns)))
     for index, line in enumerate(lines):
@@ -62,7 +63,7 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
             below.set_yticks([])
         set_title(above, f"{line.group.cell}, seed {run.seed}", *titles[index])
     bar = axes_at(figure, columns * width + 0.2, header, 0.1, tall + 0.62)
-    figure.colorbar(scale, bar, extend="min", ticks=range(FLOOR, int(scale.norm.vmax or 0) + 1, 4))
+    figure.colorbar(scale, bar, extend="min", ticks=MultipleLocator(4))
     bar.set_ylabel("log10 relative gradient")
     bar.yaxis.set_label_coords(4.9, 0.5)
     return figure

@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from longlag.report.configs import CELL, poses_problem, split
 from longlag.report.findings import title
-from longlag.report.groups import CELL, Group, poses_problem, split, varying
+from longlag.report.groups import Group, varying
 from longlag.report.style import GREY, grid
 from longlag.report.wording import clipped
 
@@ -68,8 +69,7 @@ def sheet(
     figure.legend(handles=handles, loc="upper center", ncols=across, borderaxespad=0, columnspacing=1.4)
     for first, entries in zip(axes[::each], variants, strict=True):
         if entries:
-            width, height = first.bbox.size / figure.dpi
-            corner = (-0.4 / width, -0.38 / height)
+            corner = (-0.4 * figure.dpi / first.bbox.width, -0.38 * figure.dpi / first.bbox.height)
             first.legend(handles=entries, bbox_to_anchor=corner, **_VARIANT_LEGEND)
     return figure, [axes[start : start + each] for start in range(0, len(axes), each)]
 
@@ -119,7 +119,7 @@ def _divided(groups: list[Group]) -> list[list[Group]]:
     options = {key for key in varying(groups) if key.startswith("cell.")}
     # A width that was chosen to match a budget of parameters comes with the cell.
     of_cell = varying(groups) - {key for same in split(groups, lambda g: g.cell) for key in varying(same)}
-    last = set(list(max((group.words for group in groups), key=len))[-1:])
+    last = {[*max(groups, key=lambda group: len(group.words)).words][-1]}
     for apart in (of_cell, of_cell | options, of_cell | last):
         parts = split(groups, lambda group: group.label(lambda key: key not in apart))  # noqa: B023
         if 2 * len(parts) <= len(groups) and all(map(_fits, parts)):

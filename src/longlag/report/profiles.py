@@ -59,8 +59,8 @@ def quantile(values: np.ndarray, q: float) -> np.ndarray:
 def _thinned(longest: int, far_lag: int) -> np.ndarray:
     if longest < _LINEAR_LAGS + _GEOMETRIC_LAGS:
         return np.arange(longest + 1)
-    spread = [np.linspace(0, longest, _LINEAR_LAGS), np.geomspace(1, longest, _GEOMETRIC_LAGS), [far_lag]]
-    return np.unique(np.concatenate(spread).round().astype(int))
+    even, dense_near = np.linspace(0, longest, _LINEAR_LAGS), np.geomspace(1, longest, _GEOMETRIC_LAGS)
+    return np.unique(np.r_[even, dense_near, far_lag].round().astype(int))
 
 
 def _whole_state(shape: tuple[int, int], place: tuple[np.ndarray, ...], parts: np.ndarray) -> np.ndarray:

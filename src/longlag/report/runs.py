@@ -83,7 +83,7 @@ class Run:
         try:
             return reader(self.path / name)
         except FileNotFoundError:
-            if self.status == "finished" and name != FLOW_FILE:
+            if self.status == "finished" and name in ("config.yaml", "metrics.csv"):
                 self.damage.append(f"{name} is missing")
         except DAMAGE as error:
             reason = str(error).strip().partition("\n")[0][:160]
@@ -154,6 +154,8 @@ def _read_run(path: Path) -> Run:
     if run.status != "unreadable":
         run.curves = run.read("metrics.csv", _read_curves)
         run.profiles = run.read(FLOW_FILE, read_profiles)
+    if run.result:
+        run.result["fingerprint"] = run.read("task.json", _read_fingerprint)
     if not run.result and run.curves is not None:
         run.status = "unreadable"
         run.damage.append("result.json is missing")
@@ -167,6 +169,12 @@ def _read_result(path: Path) -> dict[str, Any]:
     if not isinstance(result, dict) or not isinstance(result.get("status"), str):
         raise ValueError("it has no status")
     return _flattened(result)
+
+
+def _read_fingerprint(path: Path) -> str | None:
+    """The hash of the task's data files."""
+    task = json.loads(path.read_bytes())
+    return str(task["fingerprint"]) if isinstance(task, dict) and task.get("fingerprint") else None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from longlag.report.groups import CELL, TASK, Group, median, split
+from longlag.report.configs import CELL, TASK, split
+from longlag.report.groups import Group, median
 from longlag.report.profiles import quantile
 from longlag.report.runs import OUTCOMES
 

@@ -1,6 +1,7 @@
 """The summary as a table for readers, and as a CSV for programs."""
 
 import csv
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -45,19 +46,15 @@ def _cells(row: Row, gradient: str, brief: bool) -> dict[str, str]:
         "val loss": ABSENT if brief and row["best_lr"] is None else number(row["val/loss"]),
     }
     for name in row:
-        if f"{name}_n" in row and not (brief and name.count("/") > 1):
-            mean, high = row[name], row[f"{name}_high"]
-            margin = float("nan") if high is None else high - mean
-            cells[name.replace("/", " ").replace("_", " ")] = (
-                ABSENT if mean is None else interval(mean, margin)
-            )
-        if name == "test/loss" or (name == "baseline" and "test/loss" not in row):
+        metric = name.partition("/")[2]
+        words = metric.replace("/", " ").replace("_", " ")
+        if f"{name}_n" in row and not (brief and "/" in metric):
+            margin = math.nan if row[f"{name}_high"] is None else row[f"{name}_high"] - row[name]
+            cells[f"test {words}"] = ABSENT if row[name] is None else interval(row[name], margin)
+            if f"baseline/{metric}" in row:
+                cells[f"baseline {words}"] = number(row[f"baseline/{metric}"])
+        if name in ("test/loss", "baseline"):
             cells["baseline"] = number(row["baseline"])
-        elif (
-            name.startswith("test/")
-            and (baseline := row.get(name.replace("test", "baseline", 1))) is not None
-        ):
-            cells[name.replace("test/", "baseline ", 1).replace("_", " ")] = number(baseline)
     cells["width"] = ABSENT if brief else number(row["hidden_size"])
     cells["params" if brief else "parameters"] = number(row["parameters"])
     moments = [power(row[f"log10_gradient_{when}"]) for when in ("before", "after")]

@@ -14,7 +14,6 @@ from longlag.report.table import BEST_MARK, Row, display_table
 from longlag.report.wording import printable
 
 _MOST_EXPLAINED, _MOST_NOTES, _NAME_WIDTH = 4, 10, 40
-_SPARE = ("gradient", "val loss", "baseline ", "seconds", "params")
 
 
 def print_report(rows: Sequence[Row], found: Sequence[Finding], notes: Sequence[str], closing: str) -> None:
@@ -42,7 +41,7 @@ def _table(rows: Sequence[Row], room: float) -> Table:
         heading: max(_two_lines(heading), *(t.cell_len for t in texts)) for heading, texts in columns.items()
     }
     widths["group"] = min(widths["group"], _NAME_WIDTH)
-    for spare in (heading for start in _SPARE for heading in headings if heading.startswith(start)):
+    for spare in _spare(headings):
         if sum(widths.values()) + 2 * (len(widths) - 1) > room:
             del widths[spare], columns[spare]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -54,6 +53,14 @@ def _table(rows: Sequence[Row], room: float) -> Table:
     for row in zip(*columns.values(), strict=True):
         table.add_row(*row)
     return table
+
+
+def _spare(headings: list[str]) -> list[str]:
+    """The columns that may go, the least wanted first. A metric with a baseline is the task's main one."""
+    tests = [heading for heading in headings if heading.startswith("test ") and heading != "test loss"]
+    lesser = [heading for heading in tests if heading.replace("test", "baseline", 1) not in headings]
+    starts = ("val loss", "gradient", "seconds", "baseline ", "params")
+    return lesser[::-1] + [heading for start in starts for heading in headings if heading.startswith(start)]
 
 
 def _two_lines(heading: str) -> int:

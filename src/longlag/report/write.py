@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from longlag.errors import LonglagError, unknown
+from longlag.report.configs import CELL, TASK, spelled, split
 from longlag.report.figures import draw_figures
 from longlag.report.findings import findings
-from longlag.report.groups import CELL, TASK, Group, group_runs, spelled, split, varying
+from longlag.report.groups import Group, group_runs, varying
 from longlag.report.page import write_page
 from longlag.report.runs import Run, read_runs
 from longlag.report.style import cell_colours
@@ -111,6 +112,8 @@ def _settings(groups: Sequence[Group]) -> dict[str, list[str]]:
         for same in split(readable, lambda group: getattr(group, kind)):  # noqa: B023
             own = [entry for entry in _agreed(same, f"{kind}.") if entry not in settings["all groups"]]
             settings[f"{kind} {getattr(same[0], kind)}"] = own
+    implied = [(key, value) for g in groups for key, value in g.differs.items() if key not in g.words]
+    settings["unless named"] = [f"{key}={spelled(value)}" for key, value in dict(implied).items()]
     return {scope: entries for scope, entries in settings.items() if entries}
 
 
