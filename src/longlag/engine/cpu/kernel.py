@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longlag.engine.cpu import buffers, native
-from longlag.engine.cpu.emit import Program
+from longlag.engine.cpu.program import Program
 from longlag.engine.cpu.job import Job
 from longlag.engine.plan import Plan
 from longlag.engine.weights import Unpacker
@@ -16,7 +16,7 @@ from longlag.engine.weights import Unpacker
 _CACHED_WEIGHTS = 1 << 16
 # A thread is worth waking for this many multiply-adds.
 _WORK_PER_THREAD = 1 << 19
-_KEPT_ROWS = 128
+_KEPT_ROWS = 96
 
 
 class CpuKernel:
@@ -29,7 +29,7 @@ class CpuKernel:
         self._order = program.packer.order(plan, torch.device("cpu"))
         self._unpack = Unpacker(plan, program.sum_places, torch.device("cpu"))
         # Small blocks keep a step's rows in cache; large ones read large weights less often.
-        self._block = 16 if len(self._order) <= 2 * _CACHED_WEIGHTS else 64
+        self._block = 16 if self._order.shape[0] <= 2 * _CACHED_WEIGHTS else 64
 
     def source(self, batch: int) -> str:
         return self._source
@@ -39,12 +39,12 @@ class CpuKernel:
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """The output, the last state, and what `backward` needs if `keep` is set."""
         batch, time, _ = x.shape
-        work = batch * time * (len(self._order) + 64 * self._program.tape_width) // 2
+        work = batch * time * (self._order.shape[0] + 64 * self._program.tape_width) // 2
         shares = max(1, min(torch.get_num_threads(), batch, work // _WORK_PER_THREAD))
         each = -(-batch // shares)
         records = each * (time + 1) if keep else 3 * min(each, self._block)
         tape = buffers.empty(shares, records * self._program.tape_width)
-        weights = torch.index_select(flat, 0, self._order, out=buffers.empty(len(self._order)))
+        weights = torch.index_select(flat, 0, self._order, out=buffers.empty(self._order.shape[0]))
         saved = [tape, weights]
         if lengths is not None:
             saved += [lengths.clone(), lengths.argsort(descending=True, stable=True)]
@@ -62,7 +62,7 @@ class CpuKernel:
         if d_x is not None and sum(node.width for _, node in plan.backward.emitted) < plan.input_width:
             d_x.zero_()
         d_first = [buffers.empty(batch, width) for width in plan.state_widths]
-        sums = buffers.empty(len(saved[0]), self._program.sums_size)
+        sums = buffers.empty(saved[0].shape[0], self._program.sums_size)
         self._run("backward", saved, d_y, d_x, d_last, d_first, with_input, sums)
         total, *others = sums.unbind()
         for other in others:
@@ -80,10 +80,10 @@ class CpuKernel:
         flag: bool,
         sums: Tensor | None,
     ) -> None:
-        program, engine = self._program, native.load(self._source)
+        program = self._program
         tape, weights, lengths, order = (*saved, None, None)[:4]
-        shares = len(tape)
-        each = -(-len(source) // shares)
+        shares = tape.shape[0]
+        each = -(-source.shape[0] // shares)
         block = -(-each // -(-each // self._block))
         block = min(self._block, block + -block % 4)
         rows = block * (16 + program.work_width + 2 * program.carry_width)
@@ -101,10 +101,10 @@ class CpuKernel:
             time=source.shape[1],
             lengths=_address(lengths),
             order=_address(order),
-            step=engine.get_function_address(direction),
-            outer=engine.get_function_address("outer"),
-            multiply=native.shared_routine("multiply"),
-            accumulate=native.shared_routine("accumulate"),
+            step=native.routine(direction, self._source),
+            outer=native.routine("outer", self._source),
+            multiply=native.routine("multiply"),
+            accumulate=native.routine("accumulate"),
             weights=_address(weights),
             flag=flag,
             source=_address(source),
@@ -128,7 +128,7 @@ class CpuKernel:
             sums_share=program.sums_size,
         )
         words = array("q", job)
-        native.run(native.shared_routine("run"), words.buffer_info()[0], min(shares, torch.get_num_threads()))
+        native.run(native.routine("run"), words.buffer_info()[0], min(shares, torch.get_num_threads()))
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from longlag.engine.cpu import simd
 from longlag.engine.cpu.job import Job
-from longlag.engine.cpu.target import panel_vectors, target
+from longlag.engine.cpu.target import TILE_ROWS, panel_vectors, target
 from longlag.engine.cpu.tiles import panel
 from longlag.engine.cpu.vector import WORD, builtin, call, pointer, set_word, word
 
@@ -78,21 +78,28 @@ def _copy(builder: Any, none: Any, to: Any, source: Any, count: Any) -> Any:
 
 
 def multiply(
-    rows: int, a: int, a_row: int, depth: int, b: int, c: int, c_row: int, vectors: int, add: int
+    rows: int, a: int, a_row: int, depth: int, b: int, c: int, c_row: int, vectors: int, add: int, ahead: int, ahead_step: int
 ) -> None:
-    """c = a @ b, or +=, where b is packed panel after panel."""
+    """c = a @ b, or +=, where b is packed panel after panel.
+
+    The memory bus would be idle, so it fetches from `ahead` on: the next step's tape, or else b's next panel.
+    """
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     while vectors > 0:
         width = _panel_vectors(vectors, TILE_VECTORS)
         following = b + depth * width * LANES
-        panel(width, rows, a, a_row, 1, b, width * LANES, c, c_row, depth, add, following)
-        b, c, vectors = following, c + width * LANES, vectors - width
+        if not ahead_step:
+            ahead = following
+        step = ahead_step if ahead_step else min(16, width * LANES // tiles + 1)
+        panel(width, rows, a, a_row, 1, b, width * LANES, c, c_row, depth, add, ahead, step)
+        b, c, vectors, ahead = following, c + width * LANES, vectors - width, ahead + tiles * depth * step
 
 
 def accumulate(rows: int, a: int, a_row: int, height: int, b: int, b_row: int, c: int, vectors: int) -> None:
     """c += a.T @ b, where c is packed panel after panel."""
     while vectors > 0:
         width = _panel_vectors(vectors, TILE_VECTORS)
-        panel(width, height, a, 1, a_row, b, b_row, c, width * LANES, rows, 1, c)
+        panel(width, height, a, 1, a_row, b, b_row, c, width * LANES, rows, 1, c, 0)
         b, c, vectors = b + width * LANES, c + height * width * LANES, vectors - width
 
 

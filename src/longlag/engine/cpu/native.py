@@ -26,7 +26,7 @@ def _machine() -> Any:
 
 
 @functools.cache
-def load(source: str) -> Any:
+def _load(source: str) -> Any:
     """An LLVM engine that holds a module's `ROUTINES`. It lives as long as the process."""
 
     def build() -> bytes:
@@ -42,8 +42,9 @@ def load(source: str) -> Any:
 
 
 @functools.cache
-def shared_routine(name: str) -> int:
-    return int(load("from longlag.engine.cpu.loops import ROUTINES").get_function_address(name))
+def routine(name: str, source: str = "from longlag.engine.cpu.loops import ROUTINES") -> int:
+    """The address of a generated routine, or of one that all cells share."""
+    return int(_load(source).get_function_address(name))
 
 
 @functools.cache
@@ -55,12 +56,12 @@ def _openmp() -> Any:
     return entry
 
 
-def run(routine: int, argument: int, threads: int) -> None:
+def run(address: int, argument: int, threads: int) -> None:
     """Call a routine on several threads at once, without the interpreter's lock."""
     if threads == 1:
-        _Routine(routine)(argument)
+        _Routine(address)(argument)
     elif openmp := _openmp():
-        openmp(routine, argument, threads, 0)
+        openmp(address, argument, threads, 0)
     else:
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(_Routine(routine), [argument] * threads))
+            list(pool.map(_Routine(address), [argument] * threads))

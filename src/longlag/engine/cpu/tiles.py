@@ -1,84 +1,76 @@
 """The inner loop of every matrix product: a tile of the result, accumulated in registers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from longlag.engine.cpu.simd import FLOAT, INT, Lanes, call, splat
+from longlag.engine.cpu.simd import FLOAT, Lanes, splat
 from longlag.engine.cpu.target import TILE_ROWS, target
-from longlag.engine.cpu.vector import WORD, builtin, pointer
+from longlag.engine.cpu.vector import WORD, builtin, fetch, pointer
 
 
-@builtin(lambda *_: types.none, *[types.Integer] * 12)
-def panel(builder: Any, none: Any, vectors: Any, rows: Any, *operands: Any) -> Any:
-    """c[rows, vectors * lanes] = a[rows, depth] @ b[depth, vectors * lanes], or += if `add`.
+class _Panel(NamedTuple):
+    """c[rows, vectors * lanes] = a[rows, depth] @ b[depth, vectors * lanes], or += if `add`."""
 
-    The arguments are `vectors, rows, a, a_row, a_step, b, b_step, c, c_row, depth, add, ahead`. Memory from
-    `ahead` on is fetched meanwhile, a panel's worth in all.
-    """
-    a, a_row, a_step, b, b_step, c, c_row, depth, add, ahead = operands
-    whole = builder.udiv(rows, WORD(TILE_ROWS))
+    vectors: Any
+    rows: Any
+    a: Any
+    a_row: Any
+    a_step: Any
+    b: Any
+    b_step: Any
+    c: Any
+    c_row: Any
+    depth: Any
+    add: Any
+    ahead: Any
+    """Memory to fetch meanwhile, `ahead_step` floats of it for each tile and unit of depth."""
+    ahead_step: Any
 
-    def tile(height: int, width: int, index: Any) -> None:
-        row = builder.mul(index, WORD(TILE_ROWS))
-        first_a, first_c = builder.add(a, builder.mul(row, a_row)), builder.add(c, builder.mul(row, c_row))
-        share = builder.add(ahead, builder.mul(builder.mul(builder.and_(index, WORD(1)), depth), WORD(16)))
-        _tile(
-            builder, height, width, (first_a, a_row, a_step), (b, b_step), (first_c, c_row), depth, add, share
-        )
 
+@builtin(lambda *_: types.none, *[types.Integer] * len(_Panel._fields))
+def panel(builder: Any, none: Any, *arguments: Any) -> Any:
+    p = _Panel(*arguments)
+    whole, rest = builder.udiv(p.rows, WORD(TILE_ROWS)), builder.urem(p.rows, WORD(TILE_ROWS))
     for width in range(1, target().tile_vectors + 1):
-        with builder.if_then(builder.icmp_signed("==", vectors, WORD(width))):
+        with builder.if_then(builder.icmp_signed("==", p.vectors, WORD(width))):
             with cgutils.for_range(builder, whole) as loop:
-                tile(TILE_ROWS, width, loop.index)
+                _tile(builder, p, loop.index, TILE_ROWS, width)
             for height in range(1, TILE_ROWS):
-                with builder.if_then(
-                    builder.icmp_signed("==", builder.urem(rows, WORD(TILE_ROWS)), WORD(height))
-                ):
-                    tile(height, width, whole)
+                with builder.if_then(builder.icmp_signed("==", rest, WORD(height))):
+                    _tile(builder, p, whole, height, width)
     return none(None)
 
 
-def _tile(
-    builder: Any, height: int, width: int, a: Any, b: Any, c: Any, depth: Any, add: Any, ahead: Any
-) -> None:
-    lanes = target().lanes
-    vector = ir.VectorType(FLOAT, lanes)
+def _tile(builder: Any, p: _Panel, index: Any, height: int, width: int) -> None:
+    lanes = WORD(target().lanes)
+    vector = ir.VectorType(FLOAT, target().lanes)
 
     def at(base: Any, *steps: tuple[Any, Any], kind: Any = vector) -> Any:
         place = pointer(builder, base, FLOAT)
         for count, stride in steps:
-            place = builder.gep(
-                place, [builder.mul(WORD(count) if isinstance(count, int) else count, stride)]
-            )
+            place = builder.gep(place, [builder.mul(WORD(count) if isinstance(count, int) else count, stride)])
         return builder.bitcast(place, kind.as_pointer())
 
-    def prefetch(place: Any, locality: int) -> None:
-        call(
-            builder,
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            [builder.bitcast(place, cgutils.voidptr_t), INT(0), INT(locality), INT(1)],
-        )
-
-    results = {(r, v): at(c[0], (r, c[1]), (v, WORD(lanes))) for r in range(height) for v in range(width)}
-    sums = {key: cgutils.alloca_once_value(builder, vector(None)) for key in results}
+    first = builder.mul(index, WORD(TILE_ROWS))
+    keys = [(r, v) for r in range(height) for v in range(width)]
+    results = {(r, v): at(p.c, (first, p.c_row), (r, p.c_row), (v, lanes)) for r, v in keys}
+    sums = {key: cgutils.alloca_once_value(builder, vector(None)) for key in keys}
     for place in results.values():
-        prefetch(place, 3)
-    with cgutils.for_range(builder, depth) as loop:
-        prefetch(at(ahead, (loop.index, WORD(16))), 2)
-        columns = [
-            builder.load(at(b[0], (loop.index, b[1]), (v, WORD(lanes))), align=4) for v in range(width)
-        ]
+        fetch(builder, place, nearest=True)
+    with cgutils.for_range(builder, p.depth) as loop:
+        k = loop.index
+        fetch(builder, at(p.ahead, (builder.mul(index, p.depth), p.ahead_step), (k, p.ahead_step)))
+        columns = [builder.load(at(p.b, (k, p.b_step), (v, lanes)), align=4) for v in range(width)]
         for r in range(height):
-            factor = builder.load(at(a[0], (r, a[1]), (loop.index, a[2]), kind=FLOAT))
-            factors = Lanes(builder, splat(builder, factor, lanes))
+            factor = builder.load(at(p.a, (first, p.a_row), (r, p.a_row), (k, p.a_step), kind=FLOAT))
+            factors = Lanes(builder, splat(builder, factor, target().lanes))
             for v, column in enumerate(columns):
                 total = factors * factors.new(column) + factors.new(builder.load(sums[r, v]))
                 builder.store(total.value, sums[r, v])
-    with builder.if_then(builder.icmp_signed("!=", add, WORD(0))):
+    with builder.if_then(builder.icmp_signed("!=", p.add, WORD(0))):
         for key, place in results.items():
             builder.store(builder.fadd(builder.load(sums[key]), builder.load(place, align=4)), sums[key])
     for key, place in results.items():

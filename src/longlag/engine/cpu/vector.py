@@ -36,6 +36,12 @@ def pointer(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(builder.shl(address, WORD(2)), kind.as_pointer())
 
 
+def fetch(builder: Any, place: Any, nearest: bool = False) -> None:
+    """Ask for a cache line, into the first level or the second. Any address is safe."""
+    hints = INT(0), INT(3 if nearest else 2), INT(1)
+    simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), [builder.bitcast(place, cgutils.voidptr_t), *hints])
+
+
 def builtin(result: Callable[..., Any], *kinds: Any, key: Any = None) -> Callable[[Callable[..., Any]], Any]:
     """Make `emit(builder, result's LLVM type, *values)` callable from Numba.
 
@@ -107,6 +113,12 @@ def store(builder: Any, kind: Any, address: Any, value: Any) -> Any:
 def spread(builder: Any, kind: Any, address: Any, _: Any) -> Any:
     """The float at an address, in every lane."""
     return simd.splat(builder, builder.load(pointer(builder, address, FLOAT)), kind.count)
+
+
+@builtin(lambda _: types.none, types.Integer)
+def prefetch(builder: Any, none: Any, address: Any) -> Any:
+    fetch(builder, pointer(builder, address, FLOAT))
+    return none(None)
 
 
 @builtin(_counted, types.Float, types.IntegerLiteral)
