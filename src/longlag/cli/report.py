@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from longlag import report
+from longlag.training.startup import importing
 
 
 def main(argv: list[str]) -> int:
@@ -23,5 +23,8 @@ def main(argv: list[str]) -> int:
         help="keep only these runs, such as task.length=100,200; may be repeated",
     )
     arguments = parser.parse_intermixed_args(argv)
-    report.write_report(arguments.dirs, arguments.out, arguments.where)
+    with importing("longlag.report.write"):  # saving a figure imports much of matplotlib
+        from longlag.report import write_report
+
+        write_report(arguments.dirs, arguments.out, arguments.where)
     return 0

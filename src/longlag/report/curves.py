@@ -29,13 +29,16 @@ def learning_curves(panels: Sequence[Panel]) -> Figure:
     columns = 2 if len(panels) <= 4 else 3 if len(panels) <= 9 else 4
     mark = Line2D([], [], color=GREY, ls="--", lw=0.8, label="no memory")
     figure, grid = sheet(panels, len(keys), columns, [mark])
+    drawn = [line.group for panel in panels for line in panel.lines]
     for panel, row in zip(panels, grid, strict=True):
         groups = [line.group for line in panel.lines]
         draw_baseline(row[0], groups)
+        # One scale for each problem, or a panel in which nothing is learned would look like the rest.
+        rivals = [group for group in drawn if group.problem == groups[0].problem]
         for axes, key in zip(row, keys, strict=True):
             for line in panel.lines:
                 _learning_band(axes, line, key)
-            scale_losses(axes, groups, key)
+            scale_losses(axes, rivals, key)
             axes.set_xlim(left=0)
             axes.set(xlabel="training step", ylabel=shown[key])
             set_title(axes, *panel.title)

@@ -4,14 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from longlag.report.causes import explanations
 from longlag.report.configs import LENGTH, TASK, poses_problem, split
 from longlag.report.groups import Group, families, varying
 from longlag.report.summary import Reach, estimates, has_criterion, last_logged, reach, typical
-from longlag.report.wording import counted, interval, listed, number, power
+from longlag.report.wording import counted, interval, listed, number
 
-# In log10: the share of the gradient below which it has vanished, the growth above which it has exploded,
-# and the gap between two cells that counts as a difference.
-VANISHED, EXPLODED, GAP = -3.0, 3.0, 2.0
 _MOST_COMPARED = 6
 
 
@@ -92,7 +90,7 @@ def _on_problem(groups: list[Group]) -> Finding:
         return Finding(subject, _by_loss(compared), _horizons(compared) + notes)
     winners = sorted(filter(_succeeds, compared), key=lambda g: (g.rank[0], typical(g, "solved_at_step")))
     losers = [group for group in compared if not _succeeds(group)]
-    reasons = _explanations(winners, losers) or _horizons(winners + losers)
+    reasons = explanations(_reaches(winners), _reaches(losers)) or _horizons(winners + losers)
     return Finding(subject, _by_success(winners, losers), reasons + notes)
 
 
@@ -110,7 +108,7 @@ def _by_success(winners: list[Group], losers: list[Group]) -> str:
             facts.append(f"{undecided} without a result")
         if _succeeds(group):
             facts.append(f"median {number(typical(group, 'solved_at_step'))} steps")
-        elif score := estimates(group).get(f"test/{metric}"):
+        elif len(losers) <= 2 and (score := estimates(group).get(f"test/{metric}")):
             facts.append(f"test {metric} {number(score.mean)}{_beside_baseline(group, metric)}")
         return f"{_name(group)} ({', '.join(facts)})"
 
@@ -154,46 +152,8 @@ def _beside_baseline(group: Group, metric: str) -> str:
     return "" if math.isnan(baseline) else f" against {number(baseline)} without memory"
 
 
-def _explanations(winners: list[Group], losers: list[Group]) -> list[str]:
-    """For the groups that do not solve the task: whether their gradient sets them apart."""
-    good = {_name(group): found for group in winners if (found := reach(group))}
-    bad = {_name(group): found for group in losers if (found := reach(group))}
-    causes = {name: _cause(name, own, good) for name, own in bad.items() if _faults(own)}
-    # A run that ended before its second probe, as a diverging one does, shows nothing of its training.
-    sound = [name for name, own in bad.items() if name not in causes and not math.isnan(own.during)]
-    lines = sorted(causes.values(), key=lambda line: not line.startswith("Why"))[:_MOST_COMPARED]
-    if sound:
-        lines.append(f"The gradient does not explain {listed(sound)}: it neither vanishes nor explodes.")
-    return lines
-
-
-def _faults(own: Reach) -> list[tuple[str, float]]:
-    """When the gradient is out of bounds. The last probe is no evidence: learning a task shapes it."""
-    moments = (("before", own.before), ("during", own.during))
-    return [(moment, value) for moment, value in moments if value < VANISHED or value > EXPLODED]
-
-
-def _cause(name: str, own: Reach, good: dict[str, Reach]) -> str:
-    def rivals(moment: str) -> dict[str, float]:
-        return {rival: value for rival in good if not math.isnan(value := getattr(good[rival], moment))}
-
-    def stands_out(moment: str, value: float) -> bool:
-        sign, others = math.copysign(1, value), rivals(moment).values()
-        return bool(others) and all(sign * value > sign * other + GAP for other in others)
-
-    telling = [fault for fault in _faults(own) if stands_out(*fault)]
-    faults = telling or _faults(own)
-    verbs = " and then ".join(dict.fromkeys("vanishes" if value < 0 else "explodes" for _, value in faults))
-    facts = []
-    for moment, value in faults:
-        others = listed([f"{power(other)} in {rival}" for rival, other in rivals(moment).items()], 3)
-        facts.append(f"{power(value)} {moment} training" + (f" (against {others})" if others else ""))
-    evidence = f"Going back {counted(own.lag, 'step')} multiplies it by {listed(facts)}."
-    if telling:
-        return f"Why: the gradient of {name} {verbs}. {evidence}"
-    if any(rivals(moment) for moment, _ in faults):
-        return f"The gradient of {name} {verbs}, but so it does where the task is solved. {evidence}"
-    return f"A possible cause: the gradient of {name} {verbs}. {evidence}"
+def _reaches(groups: list[Group]) -> dict[str, Reach]:
+    return {_name(group): found for group in groups if (found := reach(group))}
 
 
 def _horizons(groups: list[Group]) -> list[str]:

@@ -59,7 +59,7 @@ class Group:
         """The part of the name that comes from the wanted keys."""
         return " ".join(word for key, word in self.words.items() if wanted(key))
 
-    @property
+    @cached_property
     def problem(self) -> frozenset[tuple[str, Any]]:
         """What groups must share for their losses to be comparable."""
         return frozenset(item for item in self.config.items() if poses_problem(item[0]))
@@ -101,7 +101,7 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
     for group, part, words in zip(groups, parts, words_for(parts), strict=True):
         group.differs, group.words = part, {CELL: group.cell} | words
     keys = sorted({key for group in groups for key in group.differs} | {CELL}, key=key_order)
-    groups.sort(key=lambda group: [value_order(group.config.get(key)) for key in keys])
+    groups.sort(key=lambda group: [(key in group.words, value_order(group.config.get(key))) for key in keys])
     for family in families(groups, RATE):
         best = min(family, key=lambda group: group.rank)
         for group in family:

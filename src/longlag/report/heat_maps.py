@@ -28,13 +28,13 @@ _PIXELS, _LONGEST_LINEAR = 320, 1000
 def heat_maps(panels: Sequence[Panel]) -> Figure:
     """One map for each group that has a profile, all on one colour scale."""
     lines = [line for panel in panels for line in panel.lines if line.group.profiles]
-    columns = len(lines) if len(lines) <= 4 else 3 if len(lines) in (6, 9) else 6
+    columns = len(lines) if len(lines) <= 4 else 3 if len(lines) in (5, 6, 9) else 4 if len(lines) < 9 else 6
     width, tall = (3.2, 1.5) if columns == 1 else (6.1 / columns, 1.4) if columns <= 4 else (1.55, 1.0)
     runs = {line.group: _typical_run(line.group) for line in lines}
     scale = _colour_scale(max(np.nanmax(profiles.log10, initial=0) for _, profiles in runs.values()) > 0.5)
     problems = {same[0].problem: same for same in split(runs, lambda group: group.problem)}
     # With one problem, all maps have the same lags and losses, and one set of labels serves a row.
-    gap = 0.2 if len(problems) == 1 else 0.5
+    gap = 0.25 if len(problems) == 1 else 0.5
     size = (columns * width - 0.55 - (columns - 1) * gap) / columns
     names = [line.group.label(lambda key: key != CELL) for line in lines]
     titles = [textwrap.wrap(name, title_width(size), max_lines=4, placeholder="…") for name in names]

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,10 +74,15 @@ class Run:
 
     def curve(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which `key` was logged as a finite number, and those numbers."""
-        if self.curves is None or key not in self.curves:
-            return np.empty(0), np.empty(0)
-        steps, values = self.curves["step"].to_numpy(), self.curves[key].to_numpy()
-        return steps[np.isfinite(values)], values[np.isfinite(values)]
+        return self._finite_curves.get(key, (np.empty(0), np.empty(0)))
+
+    @cached_property
+    def _finite_curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        if self.curves is None:
+            return {}
+        steps, columns = self.curves["step"].to_numpy(), self.curves.to_numpy().T
+        named = zip(self.curves.columns, columns, np.isfinite(columns), strict=True)
+        return {key: (steps[finite], values[finite]) for key, values, finite in named}
 
     def read(self, name: str, reader: Callable[[Path], T]) -> T | None:
         """What `reader` makes of one of the run's files; None if it is absent or damaged."""
