@@ -96,3 +96,16 @@ def test_numbers_keep_the_digits_that_matter():
     assert [power(value) for value in logs] == ["1e-1505", "0.01", "1", "1e+400", "0", "-"]
     assert interval(8.4512, 0.0031) == "8.451 ± 0.0031"
     assert interval(0.0, 0.0) == "0.00 ± 0"
+
+
+def test_runs_that_diverge_before_validation_count_as_unsolved(groups):
+    early = {"status": "diverged", "result": {"solved": None}}
+    grouped = groups(
+        {"length": 10, "solved_at": 5},
+        {"length": 20},
+        early | {"cell": "rnn", "length": 10},
+        early | {"cell": "rnn", "length": 30},
+    )
+    found = findings(grouped)
+    assert found[0].result.endswith("10 for gru; none for rnn.")
+    assert found[-1].result == "Not solved by rnn (0 of 1 seed, 1 diverged)."

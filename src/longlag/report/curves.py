@@ -100,13 +100,14 @@ def scale_losses(axes: Axes, groups: Sequence[Group], key: str, ticks: int = 6) 
         return
     baselines = [run.number("baseline") for run in runs if key == "val/loss"]
     values = np.concatenate([*curves, baselines])
-    values = values[np.abs(values) < 1e30]
+    values = values[(values == 0) | ((np.abs(values) > 1e-100) & (np.abs(values) < 1e100))]
     if key == "val/loss" and (start := median(curve[0] for curve in curves)) > 0:
         values = values[values <= 100 * start]
     positive = values[values > 0]
     if len(positive) and values.min() >= 0 and positive.max() > 20 * positive.min():
         log_y(axes, ticks)
-        axes.set_ylim(positive.min() / 1.4, positive.max() * 1.4)
+        room = (positive.max() / positive.min()) ** 0.07
+        axes.set_ylim(positive.min() / room, positive.max() * room)
     elif len(values):
         margin = 0.08 * (np.ptp(values) or abs(values[0]) or 1)
         axes.set_ylim(values.min() - margin, values.max() + margin)

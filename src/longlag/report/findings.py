@@ -28,7 +28,8 @@ def findings(groups: Sequence[Group]) -> list[Finding]:
 def length_series(groups: Sequence[Group]) -> dict[Group, list[Group]]:
     """The sets of groups that tried one task at several lengths, each under a group that pools it."""
     series = {}
-    for family in filter(has_criterion, families(groups, LENGTH)):
+    tasks = filter(has_criterion, split(groups, lambda group: group.task))
+    for family in families([group for same in tasks for group in same], LENGTH):
         changing, first = varying(family), family[0]
         pooled = Group(
             {key: value for key, value in first.config.items() if key not in changing},

@@ -19,7 +19,7 @@ from longlag.report.panels import Line, Panel, set_title, title_width
 from longlag.report.profiles import Profiles
 from longlag.report.runs import Run
 from longlag.report.style import axes_at
-from longlag.report.wording import number
+from longlag.report.wording import clipped, number
 
 FLOOR, CEILING = -12, 4
 _PIXELS, _LONGEST_LINEAR = 320, 1000
@@ -55,6 +55,8 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
         end = max(profiles.steps[-1], *run.curve("val/loss")[0][-1:], 1)
         above.set(xlim=(0, end), xticks=[])
         below.set(xlim=(0, end), xlabel="training step")
+        if run.status != "finished":
+            below.text(0.03, 0.08, clipped(run.status, 16), transform=below.transAxes, fontsize=7)
         if column == 0:
             above.set_ylabel("lag (steps back)")
             below.set_ylabel("val. loss")

@@ -79,9 +79,11 @@ def last_logged(group: Group, key: str) -> float:
 
 
 def has_criterion(groups: Sequence[Group]) -> bool:
-    """Whether the groups' common task can count as solved."""
-    ended = [run for group in groups for run in group.ended]
-    return not ended or any(run.solved or run.result.get("solved", False) is not None for run in ended)
+    """Whether the groups' common task can count as solved. A run that ends early may not know."""
+    runs = [run for group in groups for run in group.runs]
+    if any(run.solved or run.result.get("solved", False) is not None for run in runs if run.result):
+        return True
+    return not any(run.status == "finished" for run in runs)
 
 
 def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:

@@ -89,7 +89,7 @@ def _notes(groups: Sequence[Group]) -> list[str]:
             if run.outcome not in ("finished", "unreadable"):
                 at = "" if run.result.get("steps") is None else f" at step {number(run.number('steps'))}"
                 error = f": {str(run.result['error']).strip()[:300]}" if run.result.get("error") else ""
-                remarks.insert(0, f"{run.status}{at}{error}")
+                remarks.insert(0, f"{run.status}{'' if at in error else at}{error}")
             if remarks:
                 notes.append(f"{run.path} ({group.name}, seed {spelled(run.seed)}): {'; '.join(remarks)}")
         notes += [
