@@ -36,15 +36,18 @@ class MarkedPair(Regression, Generated):
     def generate(self, rng: np.random.Generator, length: int) -> Batch:
         size, rows, lengths = self.batch_size, np.arange(self.batch_size), None
         if self.variant == "arjovsky":
-            first, second = rng.integers(length // 2, size=size), rng.integers(length // 2, length, size)
+            first, second = (
+                self.below(rng, length // 2, size),
+                length // 2 + self.below(rng, length - length // 2, size),
+            )
         elif self.variant == "pascanu":
             length += int(rng.integers(length // 10))
-            first = rng.integers(length // 10, size=size)
-            second = length // 10 + rng.integers(length * 4 // 10, size=size)
+            first = self.below(rng, length // 10, size)
+            second = length // 10 + self.below(rng, length * 4 // 10, size)
         else:
-            first, second = rng.integers(10, size=size), rng.integers(length // 2 - 2, size=size)
+            first, second = self.below(rng, 10, size), self.below(rng, length // 2 - 2, size)
             second += second >= first
-            lengths = length + rng.integers(length // 10 + 1, size=size)
+            lengths = length + self.below(rng, length // 10 + 1, size)
             length += length // 10
 
         values = rng.random((size, length), np.float32)

@@ -28,7 +28,7 @@ class LongLag(Classification, Generated):
     def generate(self, rng: np.random.Generator, length: int) -> Batch:
         lengths = 2 + length + rng.geometric(0.1, self.batch_size)
         inputs = rng.integers(FIRST_DISTRACTOR, self.input_size, (self.batch_size, lengths.max()))
-        targets = rng.integers(2, size=self.batch_size)
+        targets = self.below(rng, 2, self.batch_size)
         inputs[:, 0], inputs[:, 1] = START, targets
         inputs[np.arange(self.batch_size), lengths - 1] = TRIGGER
         return Batch.at_end(inputs, targets, lengths, inputs < START)

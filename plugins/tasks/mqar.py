@@ -32,7 +32,7 @@ class AssociativeRecall(Classification, Generated):
         shape, stored = (self.batch_size, length), 2 * self.pairs
         # Draw i picks among those that are left, and then steps over the earlier picks.
         left = np.array([self.half - 1, self.input_size - self.half]) - np.arange(self.pairs)[:, None]
-        pairs = (rng.random((self.pairs, 2, self.batch_size)) * left[..., None]).astype(np.int64)
+        pairs = self.below(rng, left[..., None], self.pairs, 2, self.batch_size)
         for i in reversed(range(self.pairs - 1)):
             pairs[i + 1 :] += pairs[i + 1 :] >= pairs[i]
         keys, values = pairs[:, 0].T + 1, pairs[:, 1].T + self.half

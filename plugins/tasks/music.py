@@ -54,9 +54,10 @@ class Music(Sequences):
         """Each piece's loss per step, and the MIDI notes that are more likely than not to come next."""
         pieces = [piece for split in self.read(path).values() for piece in split]
         losses, notes = [0.0] * len(pieces), [""] * len(pieces)
-        for i, roll, outputs in self.apply(model, pieces):
-            losses[i] = self.loss(outputs[:-1], torch.from_numpy(roll[1:]).to(outputs)).mean().item()
-            notes[i] = " ".join(str(21 + key) for key in np.flatnonzero(outputs[-1] > 0))
+        for chosen, rolls, lengths in self.new_batches(pieces):
+            for i, roll, outputs, length in zip(chosen, rolls, model(rolls, lengths), lengths, strict=True):
+                losses[i] = self.loss(outputs[: length - 1], roll[1:length]).mean().item()
+                notes[i] = " ".join(str(21 + key) for key in np.flatnonzero(outputs[length - 1] > 0))
         return {"source": [piece.place for piece in pieces], "loss": losses, "next_notes": notes}
 
     def _count(self, pieces: Sequence[Example]) -> tuple[np.ndarray, int]:

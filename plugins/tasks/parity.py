@@ -16,7 +16,7 @@ class Parity(Classification, Generated):
     input_size = output_size = 2
 
     def generate(self, rng: np.random.Generator, length: int) -> Batch:
-        bits = rng.integers(2, size=(self.batch_size, length))
+        bits = self.below(rng, 2, self.batch_size, length)
         return Batch.at_end(bits, bits.sum(1) % 2, relevant=np.ones(bits.shape, bool))
 
     def baseline(self) -> float:

@@ -76,7 +76,7 @@ class EmbeddedReber(Classification):
 
     def _of_seed(self, seed: int) -> dict[Split, np.ndarray]:
         if seed not in self._sets:
-            rng = self.rng("train", seed, 2**63)
+            rng = self.rng("val", seed, 0)
             train = self._draw(rng)
             seen = {string[:, 0].tobytes() for string in train}
             unseen: list[np.ndarray] = []

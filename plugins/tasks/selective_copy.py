@@ -30,7 +30,7 @@ class SelectiveCopy(Classification, Generated):
         shape = self.batch_size, length + self.items
         inputs, targets, mask = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, bool)
         places = rng.random((self.batch_size, length)).argpartition(self.items - 1)[:, : self.items]
-        pattern = rng.integers(1, self.symbols + 1, places.shape)
+        pattern = 1 + self.below(rng, self.symbols, *places.shape)
         inputs[np.arange(self.batch_size)[:, None], np.sort(places)] = targets[:, length:] = pattern
         relevant = inputs > 0
         inputs[:, length:], mask[:, length:] = self.symbols + 1, True

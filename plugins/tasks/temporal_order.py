@@ -41,13 +41,13 @@ class TemporalOrder(Classification, Generated):
         starts = np.array([10, 50] if self.symbols == 2 else three) * length // 100
         if self.variant == "hochreiter":
             # The paper counts from 1 and includes both ends.
-            positions = starts - 1 + rng.integers(length // 10 + 1, size=shape)
-            lengths = length + rng.integers(length // 10 + 1, size=self.batch_size)
+            positions = starts - 1 + self.below(rng, length // 10 + 1, *shape)
+            lengths = length + self.below(rng, length // 10 + 1, self.batch_size)
             length += length // 10
         else:
-            positions = starts + rng.integers(length // 10, size=shape)
-        bits = rng.integers(2, size=shape)
-        inputs = rng.integers(X, size=(self.batch_size, length))
+            positions = starts + self.below(rng, length // 10, *shape)
+        bits = self.below(rng, 2, *shape)
+        inputs = self.below(rng, X, self.batch_size, length)
         inputs[rows[:, None], positions] = X + bits
         relevant = inputs >= X
         if lengths is not None:

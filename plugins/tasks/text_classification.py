@@ -11,9 +11,6 @@ from longlag.data import Example, Labelled, Splits
 
 # "doesn't" becomes "does n't", as in text that was split beforehand.
 WORD = re.compile(r"\w+?(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+|\S", re.IGNORECASE)
-PLAIN = str.maketrans(
-    {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u200b": "", "\ufeff": ""}
-)
 
 
 @register_task("text_classification")
@@ -55,8 +52,8 @@ class TextClassification(Labelled):
         return data.read_new_texts(path, self.text_column, self.label_column, self.encoding)
 
     def words(self, example: Example) -> list[str]:
-        text = example.value.translate(PLAIN)
-        return WORD.findall(text) if self.tokens == "words" else list(" ".join(text.split()))
+        text = data.plain(example.value)
+        return WORD.findall(text) if self.tokens == "words" else list(text)
 
     def fit(self) -> dict[str, Any]:
         counts: Counter[str] = Counter()

@@ -1,5 +1,6 @@
 """The contract of a task: batches, a loss, metrics, a baseline and what counts as solved."""
 
+import hashlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
 from longlag.errors import LonglagError
@@ -41,19 +43,30 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, inputs: Any, targets: Any, lengths: Any, mask: Any, relevant: Any = None) -> "Batch":
         """A batch from NumPy arrays or tensors, without copying them."""
-        lengths, relevant = (None if part is None else torch.as_tensor(part) for part in (lengths, relevant))
-        return cls(
-            torch.as_tensor(inputs), torch.as_tensor(targets), lengths, torch.as_tensor(mask), relevant
-        )
+        return cls(*map(_tensor, (inputs, targets, lengths, mask, relevant)))
 
     @classmethod
     def at_end(cls, inputs: Any, targets: Any, lengths: Any = None, relevant: Any = None) -> "Batch":
         """A batch scored at each sequence's last step, from arrays or tensors. Targets are `[batch, ...]`."""
         batch, time = inputs.shape[:2]
         mask = np.zeros((batch, time), bool)
-        mask[np.arange(batch), -1 if lengths is None else np.asarray(lengths) - 1] = True
-        targets = torch.as_tensor(targets).unsqueeze(1).expand(batch, time, *targets.shape[1:])
+        mask[(..., -1) if lengths is None else (np.arange(batch), np.asarray(lengths) - 1)] = True
+        targets = _tensor(targets[:, None]).expand(batch, time, *targets.shape[1:])
         return cls.of(inputs, targets, lengths, mask, relevant)
+
+
+def _tensor(part: Any) -> Any:
+    return torch.from_numpy(part) if isinstance(part, np.ndarray) else part
+
+
+class _Hashed(ISeedSequence):
+    """A generator's first state from a name. NumPy's own seeding takes a third of a small batch's time."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return np.frombuffer(hashlib.sha512(self.name.encode()).digest(), dtype, n_words)
 
 
 Forward = Callable[[Tensor, Tensor | None], Tensor]
@@ -178,7 +191,7 @@ class Task(ABC):
     @staticmethod
     def rng(split: Split, seed: int, step: int) -> np.random.Generator:
         """A private random stream for one batch, unrelated to that of any other split, seed or step."""
-        return np.random.default_rng([SPLITS.index(split), seed % 2**64, step])
+        return np.random.Generator(np.random.PCG64(_Hashed(f"{split} {seed} {step}")))
 
     @staticmethod
     def in_range(option: str, value: int, low: int, high: int = MAX_LENGTH) -> int:

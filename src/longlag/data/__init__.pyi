@@ -1,5 +1,6 @@
 from .examples import Example as Example
 from .examples import Splits as Splits
+from .examples import plain as plain
 from .expressions import draw_expressions as draw_expressions
 from .files import File as File
 from .files import list_files as list_files

@@ -104,7 +104,7 @@ def locate(path: str, names: Collection[str]) -> Path:
 
 
 def fetch(name: str) -> Path:
-    """The file of a public set, or its folder if it has several, under `$LONGLAG_DATA` or the user's cache."""
+    """A public set's file, or its folder if it has several, in `$LONGLAG_DATA` or the user's cache."""
     import pooch
 
     url, files = PUBLIC[name]

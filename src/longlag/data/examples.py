@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -18,6 +19,7 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(["val", "dev", "valid", "validation", "validdata"], "val"),
     **dict.fromkeys(["test", "testing", "testdata", "t10k"], "test"),
 }
+_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--", "\u200b\ufeff\u00ad")
 
 
 class Example(NamedTuple):
@@ -31,28 +33,35 @@ class Example(NamedTuple):
     """The file and row, for messages."""
 
     def digest(self) -> bytes:
-        """A hash of the value, whatever the spacing of a text or the memory layout of an array."""
+        """A hash of the value, whatever the typography of a text or the memory layout of an array."""
         if isinstance(self.value, str):
-            return hashlib.sha256(" ".join(self.value.split()).encode()).digest()
+            return hashlib.sha256(plain(self.value).encode()).digest()
         return hashlib.sha256(np.ascontiguousarray(self.value).data).digest()
 
 
 Splits = dict[Split, list[Example]]
 
 
+def plain(text: str) -> str:
+    """`text` with straight quotes, single spaces, and ordinary forms of wide letters and ligatures."""
+    return " ".join(
+        (text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_PLAIN))).split()
+    )
+
+
 @lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
-    """What labels of one class have in common: `Pos` is `pos`, and `1.0` is `1`."""
-    label = " ".join(label.casefold().split())
+    """What labels of one class have in common: `Pos` and `pos.` are `pos`, and `1.0` is `1`."""
+    label = re.sub(r"(?<=\w)\.$", "", plain(label).casefold())
     # Only whole numbers: 1.1 and 1.10 may be two codes.
-    if re.fullmatch(r"[+-]?\d+[.,](0+|\d+e[+-]?\d\d?)|\+\d+", label):
+    if re.fullmatch(r"[+-]?\d+([.,]0+|([.,]\d+)?e[+-]\d\d)|\+\d+", label):
         return f"{float(label.replace(',', '.')):.15g}"
     return label
 
 
 def checked_label(label: str, place: Callable[[], str]) -> str:
     """`label`, or an error if it stands for a missing value."""
-    if label.casefold() in MISSING - {"-"}:
+    if label.casefold() in MISSING - {"-"} or re.fullmatch(r"#[A-Z/0]+[!?]|-?inf(inity)?", label):
         raise LonglagError(f"{place()}: the label is missing ({label!r}). Fill it in or remove the row.")
     return label
 

@@ -14,13 +14,14 @@ def draw_expressions(
 
     A node above level `depth` is an operator with probability 1/4, and then has 2 to 10 arguments.
     """
-    tokens, lengths = np.zeros((count, below + depth), np.uint8), np.zeros(count, np.int64)
+    tokens, lengths = np.zeros((count, below), np.uint8), np.zeros(count, np.int64)
     values, waiting = np.zeros(count, np.int64), np.zeros(depth + 1, np.int64)
     for i in range(count):
-        row, size = tokens[i], 0
-        while not above < size < below:
-            size = level = 0
-            while size < below and (level or not size):
+        row, size, promised = tokens[i], 0, 0
+        while not above < promised < below:
+            # Counting the tokens that are still owed gives up early on a tree that will be too long.
+            size, level, promised = 0, 0, 1
+            while promised < below and size < promised:
                 stream += np.uint64(0x9E3779B97F4A7C15)
                 bits = _mix(stream)
                 waiting[level] -= 1
@@ -29,6 +30,7 @@ def draw_expressions(
                     row[size] = MIN + (bits >> 2 & 3)
                     level += 1
                     waiting[level] = 2 + ((bits >> 31) * 9 >> 32)
+                    promised += waiting[level] + 1
                 else:
                     row[size] = (bits >> 31) * 10 >> 32
                 size += 1
@@ -37,7 +39,7 @@ def draw_expressions(
                     size, level = size + 1, level - 1
         row[size:] = 0
         lengths[i], values[i] = size, _evaluate(row[:size], depth)
-    return tokens[:, :below], lengths, values
+    return tokens, lengths, values
 
 
 @njit(cache=True, inline="always")

@@ -1,5 +1,6 @@
 """The files behind a path, be it one file, a folder or an archive. Archives are read in memory."""
 
+import codecs
 import gzip
 import os
 import tarfile
@@ -19,7 +20,6 @@ from longlag.errors import LonglagError
 MAX_BYTES = 2**30
 """The most that one data set may hold, unpacked."""
 MAX_FILES = 1_000_000
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 @dataclass(frozen=True)
@@ -54,20 +54,28 @@ class File:
 
     def text(self) -> str:
         """The content as composed Unicode with `\\n` line ends."""
-        from charset_normalizer import from_bytes
+        from bs4.dammit import UnicodeDammit
 
-        encodings = [self.encoding] if self.encoding else ENCODINGS
-        match = from_bytes(self.read(), cp_isolation=encodings, threshold=100).best()
-        if match is None or "\0" in str(match):
+        if not (data := self.read()):
+            return ""
+        named = [self.encoding] if self.encoding else []
+        decoded = UnicodeDammit(data, user_encodings=[*named, "utf-8", "windows-1252"])
+        text = decoded.unicode_markup
+        # Beyond these, the library would guess, or put marks in place of what it cannot read.
+        if text is None or "\0" in text or len(decoded.tried_encodings) > 2 - len(named):
             raise LonglagError(
                 f"{self} is not text in {self.encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
                 "Save it as UTF-8, or name its encoding as task.encoding."
             )
-        return unicodedata.normalize("NFC", str(match)).replace("\r\n", "\n").replace("\r", "\n")
+        return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | None = None) -> list[File]:
     """The file at `path`, or the visible files with one of `suffixes` in a folder or archive, by name."""
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise LonglagError(f"Unknown encoding {encoding!r}. Use Python's name, such as cp1251.") from None
     if not path.exists():
         raise LonglagError(f"{path} does not exist (the working directory is {Path.cwd()}).")
     with _readable(str(path)):
@@ -80,7 +88,7 @@ def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | Non
         for count, (parts, size, opener) in enumerate(_walk(path) if path.is_dir() else _members(path)):
             if count >= MAX_FILES:
                 raise LonglagError(f"{path} holds over {MAX_FILES:,} files, which is the limit.")
-            file = File(os.sep.join((str(path), *parts)), parts, size, opener, encoding)
+            file = File(f"{path}/{'/'.join(parts)}", parts, size, opener, encoding)
             if not any(map(_hidden, parts)) and (suffixes is None or file.suffix in suffixes):
                 _check_size(path, total := total + size)
                 found.append(file)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,11 @@ class Generated(Task):
         return self.generate(
             rng, self.length if fixed else int(rng.integers(self.min_length, self.length + 1))
         )
+
+    @staticmethod
+    def below(rng: np.random.Generator, high: Any, *shape: int) -> np.ndarray:
+        """Uniform integers from 0 to `high` less 1. For a small batch, `rng.integers` takes twice as long."""
+        return (rng.random(shape) * high).astype(np.int64)
 
     def probe_batch(self, seed: int) -> Batch:
         return self.generate(self.rng("val", seed, 0), self.length)

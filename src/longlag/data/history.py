@@ -9,7 +9,7 @@ import numpy as np
 
 from longlag.data.files import list_files
 from longlag.data.numbers import Decimal, is_number, parse_numbers
-from longlag.data.table import TABLE_SUFFIXES, name_key, read_table
+from longlag.data.table import HEAD, TABLE_SUFFIXES, name_key, read_table
 from longlag.errors import LonglagError
 
 
@@ -33,12 +33,12 @@ def read_history(
 
     `date` names the column that orders the rows. By default it is looked for, and `"none"` keeps their order.
     """
-    from longlag.data.dates import date_columns, time_order
+    from longlag.data.order import date_columns, time_order
 
     file, *others = list_files(path, TABLE_SUFFIXES, encoding)
     if others:
         raise LonglagError(f"{path} holds several tables, such as {file} and {others[0]}. Name one.")
-    table = read_table(file, partial(_header, target))
+    table = read_table(file, [target] if target else [], partial(_header, target))
     chosen = [table.find(name, "features") for name in features]
     if target is not None:
         chosen.insert(0, table.find(target, "target"))
@@ -57,13 +57,14 @@ def read_history(
         parse_numbers(table.column(i), partial(table.place, index=i), decimal, table.separator)
         for i in chosen
     ]
-    order = time_order(table, clock, day_first) if clock else np.arange(len(table.rows))
+    order = time_order(table, clock, day_first, guessed=date is None) if clock else np.arange(len(table.rows))
     times = [" ".join(cells[i] for i in clock) or f"row {line}" for line, cells in table.rows]
     return History([times[i] for i in order], np.stack(columns, 1)[order])
 
 
 def _header(target: str | None, rows: list[list[str]]) -> int | None:
     """The last row that names the target, or else the last row of words above the first with a number."""
+    rows = rows[:HEAD]
     if target is not None and not target.isdecimal():
         named = [i for i, cells in enumerate(rows) if name_key(target) in map(name_key, cells)]
         if named:

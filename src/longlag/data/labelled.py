@@ -1,5 +1,6 @@
 """The base of tasks that give each sequence in some files one class."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,6 +16,8 @@ from longlag.data.stored import Sequences
 from longlag.errors import LonglagError
 from longlag.objectives import Classification
 from longlag.task import SPLITS, Batch, Forward
+
+log = logging.getLogger(__name__)
 
 
 class Labelled(Classification, Sequences):
@@ -42,6 +45,11 @@ class Labelled(Classification, Sequences):
         keys = sorted(names)
         if len(keys) < 2:
             raise LonglagError(f"The training split of {self.source} has one class only, {names[keys[0]]!r}.")
+        lone = [e for e in self.examples["train"] if counts[label_key(e.label)] == 1]
+        if lone:
+            log.warning(
+                "%s: no other training example has the label %r. Is it a slip?", lone[0].place, lone[0].label
+            )
         for split in SPLITS[1:]:
             for example in self.examples[split]:
                 if label_key(example.label) not in names:
@@ -70,8 +78,8 @@ class Labelled(Classification, Sequences):
         """Each example's most probable class, beside its text and its own label where it has them."""
         examples = self.read_new(path)
         logits = torch.empty(len(examples), self.output_size)
-        for i, _, outputs in self.apply(model, examples):
-            logits[i] = outputs[-1]
+        for chosen, inputs, lengths in self.new_batches(examples):
+            logits[chosen] = model(inputs, lengths)[torch.arange(len(chosen)), lengths - 1]
         probability, best = logits.softmax(-1).max(-1)
         table: dict[str, list[Any]] = {
             "source": [example.place for example in examples],

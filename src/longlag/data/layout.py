@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def split_files(files: Sequence[File], formats: Sequence[str] = ()) -> dict[Split, File]:
-    """The one file of each split; a lone file is `train`. Of one name in several `formats`, the first counts."""
+    """Each split's file; a lone file is `train`. Of one name in several `formats`, the first counts."""
     if len(files) == 1:
         return {"train": files[0]}
     found: dict[Split, File] = {}

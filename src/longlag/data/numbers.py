@@ -1,6 +1,7 @@
 """Numbers as they are written in tables: 1234.5, 1,234.5, 1.234,5, 1 234,5, $1,234.50 or (12)."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -11,16 +12,13 @@ from longlag.errors import LonglagError
 Decimal = Literal["point", "comma"]
 LARGEST = 1e100
 
-_PLAIN = str.maketrans(
-    {"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"}
-)
+_PLAIN = str.maketrans("\u2212\u2013\u2019", "--'")
 _UNITS = re.compile(r"^([-+(]?) ?[$€£¥₹] ?| ?[$€£¥₹%](?=\)?$)")
+_NUMBER = r"[-+]?(([1-9]\d{0,2}([G ']\d\d)*([G ']\d{3})+|\d+)([M]\d*)?|[M]\d+)([eE][-+]?\d+)?"
+"""G stands for the mark between groups of digits, and M for the decimal one."""
 _WRITTEN = {
-    name: re.compile(
-        rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{group} ']\d\d)*(?:[{group} ']\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
-        r"(?:[eE][-+]?\d+)?"
-    )
-    for name, mark, group in (("point", ".", ","), ("comma", ",", "."))
+    "point": re.compile(_NUMBER.replace("G", ",").replace("M", ".")),
+    "comma": re.compile(_NUMBER.replace("G", ".").replace("M", ",")),
 }
 _TO_PYTHON = {"point": str.maketrans("", "", ", '"), "comma": str.maketrans(",", ".", ". '")}
 MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
@@ -71,7 +69,7 @@ def parse_numbers(
 
 
 def _bare(cell: str) -> str:
-    cell = _UNITS.sub(r"\1", cell.translate(_PLAIN).strip())
+    cell = _UNITS.sub(r"\1", unicodedata.normalize("NFKC", cell).translate(_PLAIN).strip())
     if cell.startswith("(") and cell.endswith(")"):
         return f"-{cell[1:-1]}"
     return f"-{cell[:-1]}" if cell.endswith("-") else cell

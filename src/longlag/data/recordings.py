@@ -17,7 +17,7 @@ TEST_TAKES = 5
 
 
 def read_recording_set(path: Path, rate: int) -> Splits:
-    """Recordings in a folder per class, or named LABEL_SPEAKER_TAKE.wav, of which takes 0 to 4 are the test."""
+    """Recordings in a folder per class, or named LABEL_SPEAKER_TAKE.wav, with takes 0 to 4 as the test."""
     files = list_files(path, (".wav",))
     splits: Splits = {}
     folders = {file.parts[:-1] for file in files}

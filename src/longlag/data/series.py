@@ -52,7 +52,9 @@ def _read(file: File, decimal: Decimal | None, labelled: bool) -> list[Example]:
                 cells.pop()
         if len(channels) != len(cases[0][1]):
             raise LonglagError(f"{file}, row {line}: {len(channels)} channels, but {len(cases[0][1])} above.")
-        if len(sizes := {len(cells) for cells in channels}) > 1 or not channels[0]:
+        if not any(channels):
+            raise LonglagError(f"{file}, row {line} has no values.")
+        if len(sizes := {len(cells) for cells in channels}) > 1:
             raise LonglagError(f"{file}, row {line}: each channel needs as many values, got {sorted(sizes)}.")
     ends = list(accumulate(len(channels) * len(channels[0]) for _, channels, _ in cases))
 

@@ -7,12 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from longlag.data.downloads import locate
 from longlag.data.examples import Example, Splits, divide, label_key
 from longlag.errors import LonglagError
-from longlag.task import MAX_LENGTH, SPLITS, Batch, Forward, Split, Task
+from longlag.task import MAX_LENGTH, SPLITS, Batch, Split, Task
 
 
 class Stored(Task):
@@ -113,18 +114,16 @@ class Sequences(Stored):
                 digest.update(example.digest() + f"{split} {label_key(example.label)}\n".encode())
         return digest.hexdigest()
 
-    def apply(self, model: Forward, examples: Sequence[Example]) -> Iterator[tuple[int, np.ndarray, Tensor]]:
-        """Each new example's index, steps and outputs, `[time, output_size]`, shortest first."""
+    def new_batches(self, examples: Sequence[Example]) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        """Indices, inputs and lengths of examples outside the splits, in batches of similar length."""
         steps, lengths = self._encode_all(examples)
-        for chosen in self.in_batches(np.argsort(lengths, kind="stable")):
-            inputs, sizes = self.pad([steps[i] for i in chosen])
-            batch = Batch.at_end(inputs, chosen, sizes)
-            for i, outputs in zip(chosen, model(batch.inputs, batch.lengths), strict=True):
-                yield int(i), steps[i], outputs[: lengths[i]]
+        for chosen in self.in_batches(np.argsort(lengths, kind="stable")) if steps else []:
+            inputs, _ = self.pad([steps[i] for i in chosen])
+            yield chosen, torch.from_numpy(inputs), torch.from_numpy(lengths[chosen])
 
     @staticmethod
     def pad(steps: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
-        """Sequences in one array of float32, or of int64 if they are symbols, and their lengths if unequal."""
+        """Sequences in one array of float32, or of int64 for symbols, and their lengths if unequal."""
         lengths = np.array([len(one) for one in steps])
         symbols = steps[0].ndim == 1
         padded = np.zeros((len(steps), lengths.max(), *steps[0].shape[1:]), "int64" if symbols else "float32")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from io import StringIO
-from itertools import islice
+from itertools import islice, pairwise
 
 from longlag.data.files import MAX_BYTES, File
 from longlag.errors import LonglagError
@@ -73,16 +73,24 @@ class Table:
         return LonglagError(f"{self.file} {problem}. Set task.{option} to one of: {choices}.")
 
 
-def read_table(file: File, find_header: Callable[[list[list[str]]], int | None]) -> Table:
-    """A table, whose header `find_header` picks among the first rows. Rows above the header are its title."""
+def read_table(
+    file: File, names: Sequence[str], find_header: Callable[[list[list[str]]], int | None]
+) -> Table:
+    """A table whose header `find_header` picks, and which may be just one column with one of `names`."""
     text = file.text()
     separator, rows = read_rows(file, text)
-    at = find_header([cells for _, cells in rows[:HEAD]])
+    keys = set(map(name_key, names))
+    naming = [cells for _, cells in rows[:HEAD] if keys & set(map(name_key, cells))]
+    if separator and naming == [rows[0][1]] and len(naming[0]) == 1:
+        separator, rows = read_rows(file, text, "")  # its commas belong to the values
+    elif separator:
+        rows = _below_title(file, rows)
+    at = find_header([cells for _, cells in rows])
     if not rows[0 if at is None else at + 1 :]:
         raise LonglagError(f"{file} has no rows of data.")
     header = None if at is None else rows[at][1]
     if at:
-        log.info("%s: the header is row %d, and the rows above it are not read.", file, rows[at][0])
+        log.warning("%s: taking what stands above row %d as a title.", file, rows[at][0])
     # Files that were joined repeat their header.
     body = rows if at is None else [row for row in rows[at + 1 :] if row[1] != header]
     width = len(header) if header else Counter(len(cells) for _, cells in body).most_common(1)[0][0]
@@ -97,6 +105,11 @@ def read_table(file: File, find_header: Callable[[list[list[str]]], int | None])
         cells += [""] * (named - len(cells))
     if not body:
         raise LonglagError(f"{file} has no rows of data.")
+    line, last = body[-1]
+    if len(body) > 1 and name_key(last[0]).rstrip(":") in ("total", "totals", "grand total", "sum"):
+        raise LonglagError(
+            f"{file}, row {line}, column 1: {last[0]!r} looks like a sum, not data. Remove the row."
+        )
     return Table(file, separator, header[:named] if header else None, body)
 
 
@@ -109,7 +122,7 @@ def read_rows(file: File, text: str, separators: str = SEPARATORS) -> tuple[str 
         separators, text = hint[1], text[hint.end() - 1 :]
     sample = text[: 2**20]
     scores = {separator: _evenness(sample, separator) for separator in separators}
-    separator = max(scores, key=scores.__getitem__) if max(scores.values()) > 0.5 else None
+    separator = max(scores, key=scores.__getitem__) if max(scores.values(), default=0) > 0.5 else None
     rows: list[Row] = []
     try:
         rows.extend(_parse(text, separator, csv.QUOTE_MINIMAL))
@@ -119,8 +132,9 @@ def read_rows(file: File, text: str, separators: str = SEPARATORS) -> tuple[str 
     if separator in ("\t", None) and '"' in text:
         # Plain TSV has no quoting. If each line is a whole row, a quote that spans lines is just a character.
         plain = list(_parse(text, separator, csv.QUOTE_NONE))
-        widths = [len(cells) for _, cells in plain]
-        whole = set(widths[widths.index(max(widths)) :]) == {max(widths)}
+        width = max(len(cells) for _, cells in plain)
+        first = min((line for line, cells in plain + rows if len(cells) == width))
+        whole = all(len(cells) == width for line, cells in plain if line >= first)
         if whole and (problem or (separator and len(plain) != len(rows))):
             return separator, [(line, list(map(_unquoted, cells))) for line, cells in plain]
     if problem:
@@ -129,6 +143,19 @@ def read_rows(file: File, text: str, separators: str = SEPARATORS) -> tuple[str 
             'Close it, and write a quote inside it as "".'
         )
     return separator, rows
+
+
+def _below_title(file: File, rows: list[Row]) -> list[Row]:
+    """`rows` without comments at the top, or lone cells there that an empty line sets apart."""
+    start = 0
+    for i, ((line, cells), (following, _)) in enumerate(pairwise(rows[:HEAD])):
+        if any(cells[1:]):
+            break
+        if cells[0].startswith("#") or following > line + cells[0].count("\n") + 1:
+            start = i + 1
+    if start:
+        log.warning("%s: taking what stands above row %d as a title.", file, rows[start][0])
+    return rows[start:]
 
 
 class _BadQuote(Exception):
@@ -156,14 +183,9 @@ def _parse(text: str, separator: str | None, quoting: int, strict: bool = True) 
 
 
 def _evenness(sample: str, separator: str) -> float:
-    """The share of rows that have the commonest width above 1; rows of other widths above 1 count a little less."""
-    quoting = (
-        csv.QUOTE_NONE
-        if separator == "\t" and "\t" in sample.lstrip().partition("\n")[0]
-        else csv.QUOTE_MINIMAL
-    )
+    """The share of rows that `separator` divides. Those of the commonest width count most."""
     scores = [0.0]
-    for mode in {quoting, csv.QUOTE_MINIMAL}:
+    for mode in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if separator == "\t" else (csv.QUOTE_MINIMAL,):
         widths = Counter(
             len(cells) for _, cells in islice(_parse(sample, separator, mode, strict=False), 4 * HEAD)
         )

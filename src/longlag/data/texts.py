@@ -9,7 +9,8 @@ from pathlib import Path
 from longlag.data.examples import SPLIT_NAMES, Example, Splits, checked_label, label_key
 from longlag.data.files import File, list_files
 from longlag.data.layout import class_files, leave_out, split_files
-from longlag.data.table import TABLE_SUFFIXES, Table, name_key, read_table
+from longlag.data.numbers import is_number
+from longlag.data.table import HEAD, TABLE_SUFFIXES, Table, name_key, read_table
 from longlag.errors import LonglagError
 from longlag.task import Split
 
@@ -45,9 +46,8 @@ def read_texts(
     files = list_files(path, (*TABLE_SUFFIXES, ""), encoding)
     documents = [file for file in files if file.suffix in (".txt", "")]
     splits: Splits = {}
-    if max(
-        Counter(file.parts[:-1] for file in documents if len(file.parts) > 1).values(), default=0
-    ) >= 3 and (len({file.parts[:-1] for file in documents}) > 1):
+    folders = Counter(file.parts[:-1] for file in documents if len(file.parts) > 1)
+    if len(folders) > 1 and max(folders.values()) > 1:
         leave_out(
             [file for file in files if file.suffix not in (".txt", "")], "a class's texts are .txt files"
         )
@@ -58,7 +58,7 @@ def read_texts(
         return splits
     tables = split_files([file for file in files if file.suffix] or files)
     for named, file in tables.items():
-        table = read_table(file, partial(_header, text, label))
+        table = _table(file, text, label)
         own = _splits(table) if len(tables) == 1 else None
         for row, example in enumerate(_examples(table, text, label, labelled=True)):
             splits.setdefault(own[row] if own else named, []).append(example)
@@ -73,12 +73,16 @@ def read_new_texts(
     if files[0].name != str(path):
         return [_document(file, "") for file in files]
     (file,) = files
-    if file.suffix in (".csv", ".tsv", ".tab"):
-        return list(_examples(read_table(file, partial(_header, text, label)), text, label, labelled=False))
-    lines = [(number, line.strip()) for number, line in enumerate(file.text().split("\n"), 1)]
-    if examples := [Example(line, "", f"{file}, row {number}") for number, line in lines if line]:
-        return examples
-    raise LonglagError(f"{file} is empty.")
+    lines = [(number, line) for number, line in enumerate(file.text().split("\n"), 1) if line.strip()]
+    if not lines:
+        raise LonglagError(f"{file} is empty.")
+    if file.suffix in (".csv", ".tsv", ".tab") or all("\t" in line.strip() for _, line in lines):
+        return list(_examples(_table(file, text, label), text, label, labelled=False))
+    return [Example(line.strip(), "", f"{file}, row {number}") for number, line in lines]
+
+
+def _table(file: File, text: str | None, label: str | None) -> Table:
+    return read_table(file, [text or "text", *TEXT_NAMES], partial(_header, text, label))
 
 
 def _document(file: File, label: str) -> Example:
@@ -109,23 +113,23 @@ def _examples(table: Table, text: str | None, label: str | None, labelled: bool)
 def _header(text: str | None, label: str | None, rows: list[list[str]]) -> int | None:
     """The first row that names both columns, or else the first full row if it reads like names."""
     texts, labels = {*TEXT_NAMES, name_key(text or "text")}, {*LABEL_NAMES, name_key(label or "label")}
-    keys = [{key for key in map(name_key, cells) if not key.isdecimal()} for cells in rows]
+    given = {name_key(name) for name in (text, label) if name}
+    keys = [{key for key in map(name_key, cells) if not key.isdecimal()} for cells in rows[:HEAD]]
+    filled = [sum(map(bool, cells)) for cells in rows[:HEAD]]
+    if max(filled, default=0) <= 1:
+        return 0 if keys and keys[0] & texts else None
     for i, row in enumerate(keys):
-        if row & texts and row & labels:
+        if (row & texts and row & labels) or (row & given and filled[i] > 1):
             return i
-    filled = [sum(map(bool, cells)) for cells in rows]
-    first = next((i for i, count in enumerate(filled) if count >= min(2, max(filled))), None)
-    if first is None:
-        return None
-    if max(filled) == 1:
-        return first if keys[first] & texts else None
+    first = next(i for i, count in enumerate(filled) if count > 1)
     # A first row of data would share its label with another row, or have a number or a sentence in it.
-    below = {label_key(cell) for cells in rows[first + 1 :] for cell in cells if len(cell) < 50}
+    below = {cell.casefold() for cells in rows[first + 1 :] for cell in cells if len(cell) < 50}
     cells = [cell for cell in rows[first] if cell]
-    wordy = any(len(cell.split()) > 3 or cell[0].isdigit() or label_key(cell) in below for cell in cells)
-    if wordy:
+    if any(len(cell.split()) > 3 or is_number(cell) or cell.casefold() in below for cell in cells):
         return None
     if not keys[first] & (texts | labels):
+        if len(rows) - first <= 10:
+            return None
         log.warning("Taking %s as the names of the columns. If it is data, put a header above it.", cells)
     return first
 
