@@ -27,7 +27,9 @@ def last_step(y: Tensor) -> Tensor:
 
 
 def usual_loop(cell: Any, x: Tensor) -> Tensor:
-    cell, kept = copy.deepcopy(cell).double(), []
+    cell = copy.deepcopy(cell).double()
+    kept: list[Tensor] = []
+    state: Any
     step, state = (cell.step, cell.initial_state(len(x))) if isinstance(cell, longlag.Cell) else (cell, None)
     for x_t in x.double().unbind(1):
         state = step(x_t, state)

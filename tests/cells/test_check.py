@@ -142,3 +142,25 @@ def test_an_authors_test_takes_a_class_and_raises():
 def test_bad_arguments_are_named(capsys, arguments, message):
     assert cli.main(["check", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_cell_that_cannot_be_fused_passes_unless_fusing_is_demanded():
+    class Sorting(longlag.Cell):
+        def step(self, x, state):
+            return ((state[0] + x).sort(dim=1).values,)
+
+    longlag.check_cell(Sorting, 3, 3)
+    with pytest.raises(LonglagError, match="sort"):
+        longlag.check_cell(Sorting, 3, 3, fused=True)
+
+
+def test_a_fused_result_that_differs_is_a_fault(monkeypatch):
+    forward = longlag.Recurrent.forward
+
+    def skewed(layer, *arguments):
+        y, state = forward(longlag.Recurrent(layer.cell, "eager"), *arguments)
+        return (y + 0.1 * (y - y.detach()) if layer.engine == "fused" else y), state
+
+    monkeypatch.setattr(longlag.Recurrent, "forward", skewed)
+    with pytest.raises(LonglagError, match="differ in the gradient of x"):
+        longlag.check_cell("rnn", hidden_size=4)

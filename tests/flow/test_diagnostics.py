@@ -55,6 +55,11 @@ def test_saturation_and_time_constants_of_constant_gates():
     )
 
 
+def test_a_gate_that_is_shut_at_the_first_step_still_has_time_constants():
+    constants = longlag.gate_values(stock("slstm"), sequences(2, 20))["0", "f"].time_constants()
+    assert 1 < constants.min() <= constants.max() < 10
+
+
 def test_the_forget_gates_carry_all_of_the_gradient_only_without_recurrent_weights():
     x, mask = sequences(2, 900), torch.arange(900) < torch.tensor([[900], [40]])
     alone = longlag.retention(stock("lstm", gain=0.0, forget_bias=-1.0), x, mask)["0", "f"]

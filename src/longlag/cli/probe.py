@@ -75,8 +75,9 @@ def _measure(run: Any, arguments: argparse.Namespace) -> "Findings":
         for (layer, name), gate in found.gates.items()
     }
     cell, task_name = run.config["cell"]["name"], run.config["task"]["name"]
+    longest = int(last.max()) + 1
     return Findings(
-        title=f"{cell} on {task_name} after {run.step} steps ({len(x)} sequences, length {int(last.max()) + 1})",
+        title=f"{cell} on {task_name} after {run.step} steps ({len(x)} sequences, length {longest})",
         scalars=scalars | found.scalars,
         bands=profile.bands,
         curves=found.curves,

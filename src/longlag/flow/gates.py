@@ -33,8 +33,11 @@ class Gate:
         return (self.values < CLOSED).sum((0, 1)) / steps, (self.values > OPEN).sum((0, 1)) / steps
 
     def time_constants(self) -> Tensor:
-        """For each unit, the steps over which the gate's product falls by a factor of e, or `inf`."""
-        rate = -self.values.abs().log().nanmean((0, 1))
+        """For each unit, the steps over which the gate's product falls by a factor of e, or `inf`.
+
+        The first step is left out: it has nothing to retain, and a cell may close the gate fully there.
+        """
+        rate = -self.values[:, 1:].abs().log().nanmean((0, 1))
         return (1 / rate).masked_fill(rate <= 0, math.inf)
 
 

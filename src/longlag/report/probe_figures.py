@@ -15,7 +15,7 @@ _MAP_COLUMNS = 1000
 
 
 def lag_profile(bands: Mapping[tuple[str, str, str], Any]) -> Figure:
-    figure, places = grid(2, 2)
+    figure, places = grid(2, 2, header=0.2 * -(-len(bands) // 12))
     titles = {"unit": "From a unit vector at the output", "loss": "From the task's loss"}
     for axes, (wanted, title) in zip(places, titles.items(), strict=True):
         chosen = {
@@ -30,7 +30,7 @@ def lag_profile(bands: Mapping[tuple[str, str, str], Any]) -> Figure:
                 lags, band.q10, band.q90, color=colour, alpha=0.18, linewidth=0, rasterized=len(lags) > 2000
             )
         axes.set(title=title, xlabel="lag", ylabel="log10 norm")
-    _legend(places[0])
+    figure.legend(handles=list(places[0].lines), loc="upper center", ncols=6, fontsize=7)
     return figure
 
 
