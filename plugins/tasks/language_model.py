@@ -38,11 +38,11 @@ class LanguageModel(Classification, Stored):
         self.length, self.encoding = self.in_range("length", length, 2), encoding
 
     @cached_property
-    def input_size(self) -> int:
+    def input_size(self) -> int:  # type: ignore[override]
         return len(self.fitted["characters"]) + 1
 
     @cached_property
-    def output_size(self) -> int:
+    def output_size(self) -> int:  # type: ignore[override]
         return self.input_size
 
     @cached_property

@@ -88,14 +88,15 @@ class EmbeddedReber(Classification):
 
     def _draw(self, rng: np.random.Generator) -> list[np.ndarray]:
         """`strings` strings, each `[symbols, 2]`. All walk the graph together."""
-        state, columns = np.zeros(self.strings, int), []
+        state = np.zeros(self.strings, int)
+        columns: list[np.ndarray] = []
         while (walking := state != DONE).any():
             here, coin = state % DONE, rng.integers(2, size=self.strings)
             if len(columns) + 7 < self.length:
                 coin[GOES_TO[here, coin] == DONE] = 0
             columns.append(np.where(walking, [EMITS[here, coin], EMITS[here, 1 - coin]], -1).astype(np.int8))
             state = np.where(walking, GOES_TO[here, coin], DONE)
-        frames = {k: np.int8([[B, B], [k, T + P - k], [B, B], [E, E], [k, k], [E, E]]) for k in (T, P)}
+        frames = {k: np.array([[B, k, B, E, k, E], [B, T + P - k, B, E, k, E]], np.int8).T for k in (T, P)}
         return [
             np.concatenate([frames[k][:3], inner[inner[:, 0] >= 0], frames[k][3:]])
             for k, inner in zip(

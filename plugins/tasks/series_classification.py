@@ -23,7 +23,7 @@ class SeriesClassification(Labelled):
         self.decimal = decimal
 
     @cached_property
-    def input_size(self) -> int:
+    def input_size(self) -> int:  # type: ignore[override]
         return len(self.fitted["scale"]["mean"])
 
     def read(self, path: Path) -> Splits:

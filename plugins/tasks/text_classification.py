@@ -42,7 +42,7 @@ class TextClassification(Labelled):
         self.min_count = self.in_range("min_count", min_count, 1)
 
     @cached_property
-    def input_size(self) -> int:
+    def input_size(self) -> int:  # type: ignore[override]
         return len(self.fitted["vocabulary"]) + 1
 
     def read(self, path: Path) -> Splits:

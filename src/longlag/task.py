@@ -191,7 +191,8 @@ class Task(ABC):
     @staticmethod
     def rng(split: Split, seed: int, step: int) -> np.random.Generator:
         """A private random stream for one batch, unrelated to that of any other split, seed or step."""
-        return np.random.Generator(np.random.PCG64(_Hashed(f"{split} {seed} {step}")))
+        seeding: Any = _Hashed(f"{split} {seed} {step}")
+        return np.random.Generator(np.random.PCG64(seeding))
 
     @staticmethod
     def in_range(option: str, value: int, low: int, high: int = MAX_LENGTH) -> int:

@@ -12,6 +12,10 @@ _NAMES = "january february march april may june july august september october no
 MONTHS = {spelling: i for i, name in enumerate(_NAMES, 1) for spelling in (name, name[:3])}
 CLOCK = re.compile(r"\d\d?:\d\d(?P<seconds>:\d\d(?P<part>\.\d+)?)?(?P<half> ?[ap]m)?", re.IGNORECASE)
 MAX_SPELLINGS = 8
+_WITH_NAMED_MONTH = [
+    re.compile(r"(?P<day>\d\d?)?[-/. ]*(?P<month>[A-Za-z]+)[-/.,' ]*(?P<year>\d\d|\d{4})\D*"),
+    re.compile(r"(?P<year>\d{4})[-/ ]*(?P<month>[A-Za-z]+)([-/ ]*(?P<day>\d\d?))?\D*"),
+]
 
 
 def is_date(cell: str) -> bool:
@@ -76,10 +80,16 @@ def _spelling(cell: str, day_first: bool) -> str | None:
     if found := re.fullmatch(r"\d\d?([-/. ]+)\d\d?([-/. ]+)(\d\d|\d{4})(\D*)", date):
         first, second = ("%d", "%m") if day_first else ("%m", "%d")
         return f"{first}{found[1]}{second}{found[2]}{'%y' if len(found[3]) == 2 else '%Y'}{found[4]}{time}"
-    if found := re.fullmatch(r"(\d\d?[-/. ]*)?([A-Za-z]{3,9})([-/ ']+)\d\d(\D*)", date):
-        day = "%d" + found[1].lstrip("0123456789") if found[1] else ""
-        month = "%b" if len(found[2]) == 3 else "%B"
-        return f"{day}{month}{found[3]}%y{found[4]}{time}" if found[2].lower() in MONTHS else None
+    for pattern in _WITH_NAMED_MONTH:
+        if (found := pattern.fullmatch(date)) and found["month"].lower() in MONTHS:
+            codes = {
+                "day": "%d",
+                "month": "%b" if len(found["month"]) == 3 else "%B",
+                "year": "%y" if len(found["year"]) == 2 else "%Y",
+            }
+            for part in sorted(filter(found.groupdict().get, codes), key=found.start, reverse=True):
+                date = date[: found.start(part)] + codes[part] + date[found.end(part) :]
+            return date + time
     if found := re.fullmatch(r"\d\d?([-/])\d{4}", cell):
         return f"%m{found[1]}%Y"
     with warnings.catch_warnings(action="ignore"):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from io import BytesIO
+from io import BytesIO, FileIO
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -83,7 +83,7 @@ def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | Non
             if not path.is_file():
                 raise LonglagError(f"{path} is not a regular file. Save the data to one first.")
             _check_size(path, path.stat().st_size)
-            return [File(str(path), (path.name,), path.stat().st_size, partial(path.open, "rb"), encoding)]
+            return [File(str(path), (path.name,), path.stat().st_size, partial(FileIO, path), encoding)]
         found, total = [], 0
         for count, (parts, size, opener) in enumerate(_walk(path) if path.is_dir() else _members(path)):
             if count >= MAX_FILES:
@@ -110,7 +110,7 @@ def _walk(root: Path) -> Iterator[Entry]:
         parts = here.relative_to(root).parts
         for name in names:
             if not _hidden(name):
-                yield (*parts, name), (here / name).stat().st_size, partial((here / name).open, "rb")
+                yield (*parts, name), (here / name).stat().st_size, partial(FileIO, here / name)
 
 
 def _members(path: Path) -> Iterator[Entry]:

@@ -24,7 +24,7 @@ class Labelled(Classification, Sequences):
     """Scored at each sequence's last step. The baseline answers with the classes' training frequencies."""
 
     @cached_property
-    def output_size(self) -> int:
+    def output_size(self) -> int:  # type: ignore[override]
         return len(self.fitted["classes"])
 
     def read_new(self, path: Path) -> list[Example]:

@@ -1,5 +1,6 @@
 """Labelled series in the formats of the UCR and UEA archives. A series is `[time, channels]`."""
 
+import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -8,14 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from longlag.data.examples import Example, Splits, checked_label
+from longlag.data.examples import Example, Splits, checked_label, label_key
 from longlag.data.files import File, list_files
 from longlag.data.layout import split_files, with_test_file
 from longlag.data.numbers import MISSING, Decimal, is_number, parse_numbers
-from longlag.data.table import SEPARATORS, name_key, read_rows
-from longlag.data.texts import LABEL_NAMES
+from longlag.data.table import HEAD, SEPARATORS, name_key, read_rows
 from longlag.errors import LonglagError
 
+log = logging.getLogger(__name__)
+
+LABELS = {"label", "class", "target", "category"}
 FORMATS = (".ts", ".arff", ".tsv", ".csv", ".txt")
 Case = tuple[int, list[list[str]], str | None]
 """A line's number, the cells of each channel, and the label."""
@@ -46,8 +49,8 @@ def _read(file: File, decimal: Decimal | None, labelled: bool) -> list[Example]:
     if not cases:
         raise LonglagError(f"{file} holds no series.")
     for line, channels, _ in cases:
-        # The archives fill short series up with missing values.
-        for cells in channels:
+        # The archives fill short series up with missing values, except in .ts, whose rows may differ.
+        for cells in channels if file.suffix != ".ts" else []:
             while cells and cells[-1].strip().casefold() in MISSING:
                 cells.pop()
         if len(channels) != len(cases[0][1]):
@@ -101,28 +104,27 @@ def _after_data(file: File, text: str, start: int) -> Iterator[Case]:
 def _in_table(file: File, text: str) -> tuple[str | None, list[Case], int]:
     """The separator, cases and first column of values of a table. Without a header, the label comes first."""
     separator, rows = read_rows(file, text, SEPARATORS + " ")
-    first = next(
-        (
-            i
-            for i, (_, cells) in enumerate(rows)
-            if 2 * sum(map(is_number, cells[:20])) > sum(map(bool, cells[:20]))
-        ),
-        0,
-    )
-    named = [
-        i
-        for i, (_, cells) in enumerate(rows[: first + 1])
-        if set(map(name_key, cells)) & set(LABEL_NAMES[:5])
-    ]
+    named = [i for i, (_, cells) in enumerate(rows[:HEAD]) if LABELS & set(map(name_key, cells))]
+    numeric = (i for i, (_, cells) in enumerate(rows) if any(cells[1:]) and any(map(is_number, cells)))
+    first = named[0] + 1 if named else next(numeric, 0)
     label: int | None = 0
-    if named or (first and sum(map(bool, rows[first - 1][1])) >= sum(map(bool, rows[first][1]))):
-        first = named[-1] + 1 if named else first
+    if first:
+        log.warning("%s: taking what stands above row %d as a title or header.", file, rows[first - 1][0] + 1)
         names = list(map(name_key, rows[first - 1][1]))
-        label = next((i for i, name in enumerate(names) if name in LABEL_NAMES[:5]), None)
         if names[0] in ("", "id", "index"):
-            rows, label = [(line, cells[1:]) for line, cells in rows], label and label - 1
+            rows, names = [(line, cells[1:]) for line, cells in rows], names[1:]
+        if named:
+            label = next(i for i, name in enumerate(names) if name in LABELS)
+        elif sum(map(bool, names)) >= sum(map(bool, rows[first][1])):
+            # Steps are numbered, as in t1, t2, t3, and the label is not.
+            label = next((i for i, name in enumerate(names) if name and not name[-1].isdigit()), None)
     cases: list[Case] = []
     for line, cells in rows[first:]:
         name = cells.pop(label) if label is not None and label < len(cells) else None
+        if name and is_number(name) and not label_key(name).lstrip("-").isdecimal():
+            raise LonglagError(
+                f"{file}, row {line}, column {(label or 0) + 1}: {name!r} is a value, not a class. Put the class "
+                "first, or add a header that calls it 'label'; new series without one need a header t1, t2, ..."
+            )
         cases.append((line, [cells], name))
     return separator, cases, 2 if label == 0 else 1

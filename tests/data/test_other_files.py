@@ -1,0 +1,136 @@
+"""Series, images, sound and piano rolls, and the limits that hold for all files."""
+
+import gzip
+import pickle
+import tarfile
+
+import numpy as np
+import pytest
+from tasks.made_up_data import pixel_mnist, write_idx, write_tone
+
+from longlag import LonglagError, data, make_task
+from longlag.data import files
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.ts", "#x\n@classLabel true 1 2\n@DATA\n0.5,-1.5,2:1\n\n3,4.25:2\n"),
+        ("a.arff", "% x\n@relation a\n@attribute t1 numeric\n@data\n0.5,-1.5,2,'1'\n3,4.25,?,2\n"),
+        ("a.tsv", "1\t0.5\t-1.5\t2\n2\t3\t4.25\tNaN\n"),
+        ("a.tsv", "1\t0.5\t-1.5\t2\n2\t3\t4.25\n"),
+        ("a.txt", "   1.0000000e+00   5.0e-01  -1.5e+00  2\n   2.0000000e+00   3  4.25\n"),
+        ("a.csv", "Title\n1;0,5;-1,5;2\n2;3;4,25;\n"),
+        ("a.csv", ",0,1,2,class\n0,0.5,-1.5,2,1\n1,3,4.25,,2\n"),
+        ("a.csv", "kind,t1,t2,t3\n1,0.5,-1.5,2\n2,3,4.25,\n"),
+    ],
+)
+def test_series_formats_agree(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    examples = data.read_series_set(tmp_path / name)["train"]
+    assert [(e.value.T.tolist(), float(e.label)) for e in examples] == [
+        ([[0.5, -1.5, 2]], 1),
+        ([[3, 4.25]], 2),
+    ]
+
+
+def test_series_with_channels_and_a_test_file_beside_them(tmp_path):
+    (tmp_path / "A_TRAIN.arff").write_text("@attribute x relational\n@data\n'1,2,3\\n4,5,6',a\n")
+    (tmp_path / "A_TEST.arff").write_text("@attribute x relational\n@data\n'1,?\\n4,?',b\n")
+    splits = data.read_series_set(tmp_path / "A_TRAIN.arff")
+    assert [e.value.tolist() for (e,) in splits.values()] == [[[1, 4], [2, 5], [3, 6]], [[1, 4]]]
+    (tmp_path / "new.ts").write_text("@classLabel false\n@data\n1,2:3,4\n")
+    assert data.read_new_series(tmp_path / "new.ts")[0].value.tolist() == [[1, 3], [2, 4]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.ts", "@data\n1,2,3:4,5,6:a\n1,2,3:4,?,6:a\n", "row 3, channel 2, column 2: the value is missing"),
+        ("a.ts", "@data\n1,2,?:a\n", "row 2, column 3: the value is missing"),
+        ("a.csv", "0.5,1.5,1\n", "row 1, column 1: '0.5' is a value, not a class"),
+        ("a.ts", "@data\n1,2:3:a\n", "row 2: each channel needs as many values"),
+        ("a.ts", "@data\n1,2:a\n1,2\n", "row 3: the label is missing"),
+        ("a.ts", "@timeStamps true\n@data\n(0,1):a\n", "time stamps"),
+        ("a.tsv", "1\t2\t3\n1\tx\t3\n", "row 2, column 2: 'x' is not a number"),
+        ("a.tsv", "1\tx\ty\n1\t2\t3\n", "row 1, column 2: 'x' is not a number"),
+        ("a.tsv", "a\t2\nb\t3\t4\t5\nb\tx\n", "row 3, column 2: 'x' is not a number"),
+    ],
+)
+def test_faults_in_series_are_named(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(LonglagError, match=message):
+        data.read_series_set(tmp_path / name)
+
+
+def test_idx_files(tmp_path):
+    images = np.arange(24).reshape(2, 3, 4)
+    write_idx(tmp_path / "my-images.idx3-ubyte", images)
+    assert [e.value.tolist() for e in data.read_new_images(tmp_path)] == images.tolist()
+    with pytest.raises(LonglagError, match="'labels' in place of 'images'"):
+        data.read_image_set(tmp_path)
+    write_idx(tmp_path / "my-labels.idx1-ubyte.gz", np.array([7, 3]))
+    assert [e.label for e in data.read_image_set(tmp_path / "my-images.idx3-ubyte")["train"]] == ["7", "3"]
+    write_idx(tmp_path / "my-labels.idx1-ubyte.gz", np.array([7]))
+    with pytest.raises(LonglagError, match=r"has 2 images, but .* has 1 labels"):
+        data.read_image_set(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("rate", "channels", "width"), [(8000, 1, 1), (8000, 2, 3), (44100, 2, 2), (16000, 1, 4)]
+)
+def test_sound_is_the_same_at_any_rate_and_depth(tmp_path, rate, channels, width):
+    write_tone(tmp_path / "a.WAV", 440, 0.1, rate, channels, width)
+    ((sound, _, _),) = data.read_new_recordings(tmp_path, 8000)
+    assert sound[50:-50] == pytest.approx(0.5 * np.sin(2 * np.pi * 440 * np.arange(50, 750) / 8000), abs=0.01)
+
+
+def test_recordings_in_a_folder_per_class(tmp_path):
+    for name in ("no", "yes"):
+        (tmp_path / name).mkdir()
+        write_tone(tmp_path / name / "x_y_1.wav", 440, 0.1)
+    assert [e.label for e in data.read_recording_set(tmp_path, 8000)["train"]] == ["no", "yes"]
+
+
+def test_files_that_were_cut_short_are_refused(tmp_path):
+    write_tone(tmp_path / "1_a_1.wav", 440, 0.1)
+    pixel_mnist(tmp_path)
+    write_idx(tmp_path / "images", np.zeros((2, 3, 4)))
+    for name, read in [
+        ("1_a_1.wav", lambda path: data.read_recording_set(path, 8000)),
+        ("train-images-idx3-ubyte.gz", data.read_image_set),
+        ("images", data.read_new_images),
+    ]:
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-10])
+        with pytest.raises(LonglagError, match=name):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'{"train": [[[60], [200]]]}', "train piece 1, step 2: 200 is not"),
+        ("a.json", b'{"train": [[60, 62]]}', "must be a list of steps"),
+        ("a.json", b'{"songs": []}', "named train, valid and test"),
+        ("a.pkl", pickle.dumps([]), "Pickles are never loaded"),
+        ("a.mat", pickle.dumps([]), "not a whole MATLAB file"),
+    ],
+)
+def test_faults_in_music_are_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(LonglagError, match=message):
+        data.read_rolls(tmp_path / name)
+
+
+def test_limits(tmp_path, monkeypatch):
+    (tmp_path / "long.csv").write_text("".join(f"{i} {'.' * 10**6 * (i == 0)},{i % 2}\n" for i in range(9)))
+    with pytest.raises(LonglagError, match="row 1 has 1,000,001 steps"):
+        make_task("text_classification", path=str(tmp_path / "long.csv")).batch("train", 0, 0)
+
+    monkeypatch.setattr(files, "MAX_BYTES", 10**5)
+    (tmp_path / "packed.csv.gz").write_bytes(gzip.compress(b"a,b\n" * 10**5))
+    with tarfile.open(tmp_path / "packed.tgz", "w:gz") as archive:
+        archive.add(tmp_path / "long.csv", "long.csv")
+    for name in ("long.csv", "packed.csv.gz", "packed.tgz", "."):
+        with pytest.raises(LonglagError, match="over 100,000 bytes"):
+            data.read_texts(tmp_path / name)
