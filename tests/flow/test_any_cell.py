@@ -13,6 +13,7 @@ from longlag import Cell, Recurrent, Stack, gradient_flow
 from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
 from longlag.flow.isolation import isolated
 from longlag.flow.trajectory import run_layers
+from longlag.registry import cells
 
 
 class Base(Cell):
@@ -182,7 +183,7 @@ def test_float32_constants_inside_a_cell_are_promoted():
 def test_stock_cells_take_the_fast_route():
     x = sequences(2, 2)
     with isolated(x):
-        runs = run_layers(stock(*longlag.registry.cells.all()), x)
+        runs = run_layers(stock(*cells.all()), x)
     assert {run.step.context for run in runs} == {torch.inference_mode}
 
 
