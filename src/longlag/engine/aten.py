@@ -21,7 +21,7 @@ MOVES = frozenset(
     view _unsafe_view""".split()
 )
 
-_UNARY = "abs atan cos erf exp expm1 floor log log1p neg sigmoid sin sqrt tanh".split()
+_UNARY = "abs cos erf exp expm1 floor log log1p neg sigmoid sin sqrt tanh".split()
 _BINARY = "add div eq le lt maximum mul pow sub".split()
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
     **{name: partial(apply, name) for name in (*_UNARY, *_BINARY, "where")},

@@ -57,7 +57,6 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "sigmoid": lambda g, y, a: (g * ((1 - y) * y),),
     "sin": lambda g, y, a: (g * apply("cos", a),),
     "cos": lambda g, y, a: (-(g * apply("sin", a)),),
-    "atan": lambda g, y, a: (g / (a * a + 1),),
     "erf": lambda g, y, a: (g * apply("exp", -(a * a)) * (2 / math.sqrt(math.pi)),),
     "where": lambda g, y, c, a, b: (None, apply("where", c, g, 0), _unless(c, g)),
     "maximum": _maximum,

@@ -1,6 +1,7 @@
 """Finds or builds the kernel for a call, or says why there is none."""
 
 import contextlib
+import importlib.util
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -74,9 +75,11 @@ def _build(cell: Cell, x: Tensor, state: State) -> _Entry:
         with _recording():
             traced = trace(cell, [part.shape[1:] for part in state], x.device)
         if x.is_cuda:
-            from longlag.engine.gpu import gpu_kernel
+            if importlib.util.find_spec("triton") is None:
+                raise Unsupported("GPU kernels need Triton, which is not installed")
+            from longlag.engine.gpu.kernel import GpuKernel
 
-            return _Entry(gpu_kernel(traced, x.device, _gpu_precision()))
+            return _Entry(GpuKernel(traced, x.device, _gpu_precision()))
         from longlag.engine.cpu.kernel import CpuKernel
 
         return _Entry(CpuKernel(make_plan(traced)))

@@ -67,8 +67,12 @@ class Plan:
         return self.state_at - 1 - self.input_width
 
 
-def make_plan(trace: Trace, project: bool = False) -> Plan:
-    """Plan a traced step. With `project`, the products of the input are left to the caller."""
+def make_plan(trace: Trace, project: bool = False, read_next: bool = True) -> Plan:
+    """Plan a traced step.
+
+    With `project`, the products of the input are left to the caller, and the tape leaves the input out.
+    With `read_next`, the backward step finds the new state in the next record.
+    """
     outputs, new_state = pieces.cut(trace)
     roots, projection, keeps_input = [*outputs, *new_state], None, True
     if project:
@@ -79,8 +83,8 @@ def make_plan(trace: Trace, project: bool = False) -> Plan:
     d_input, d_state, outers = _backward(emitted, carried, trace.constants)
 
     state_widths = [part.width for part in trace.state]
-    state_at = aligned(input_width + 1)
-    free = {node: Node("next", node.width, attr=at) for at, node in carried if node.args}
+    state_at = aligned(1 if project else input_width + 1)
+    free = {node: Node("next", node.width, attr=at) for at, node in carried if node.args and read_next}
     backward_roots = [*(node for _, node in (*d_input, *d_state)), *(outer.cotangent for outer in outers)]
     operands = [outer.operand for outer in outers if outer.operand.op not in ("input", "one", "state")]
     saved = offsets(_to_save(roots, backward_roots, operands, list(free)), state_at + sum(state_widths))

@@ -30,13 +30,13 @@ class Packer:
 
 
 class Unpacker:
-    """Gives the flat vector's gradient from a kernel's sums. `places` has an array for each outer product."""
+    """Gives the flat vector's gradient from a kernel's sums, given blocks of indices and their places there."""
 
-    def __init__(self, plan: Plan, places: list[Indices], device: torch.device) -> None:
+    def __init__(self, plan: Plan, blocks: list[tuple[Indices, Indices]], device: torch.device) -> None:
         trainable = plan.constants.trainable
         self._size = len(trainable)
-        target = np.concatenate([np.zeros(0, np.int32), *(indices.ravel() for *_, indices in plan.outers)])
-        source = np.concatenate([np.zeros(0, np.int32), *(place.ravel() for place in places)])
+        target = np.concatenate([np.zeros(0, np.int32), *(indices.ravel() for indices, _ in blocks)])
+        source = np.concatenate([np.zeros(0, np.int32), *(places.ravel() for _, places in blocks)])
         wanted = trainable[target]
         target, source = target[wanted], source[wanted]
         self._target: Tensor | None = None

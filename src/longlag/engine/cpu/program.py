@@ -75,8 +75,8 @@ class Program:
         self._fetched = True
         return f"{'tape -' if backward else 'following +'} rows * {self.tape_width}, {pace}"
 
-    def _write_outer(self) -> list[Indices]:
-        """Returns where each of the plan's outer products is found among the sums."""
+    def _write_outer(self) -> list[tuple[Indices, Indices]]:
+        """Returns each block of weights with the places of its gradient among the sums."""
         operands: dict[tuple[int, int], set[tuple[int, int]]] = defaultdict(set)
         for row, column, indices in self.plan.outers:
             operands[column, indices.shape[1]].add((row, indices.shape[0]))
@@ -98,7 +98,7 @@ class Program:
                     b = f"{plus('kept', column)}, {self.kept_width}"
                     self.source(f"fn.call(accumulate, (rows, {a}, {b}, sums + {start}, {vectors(width)}))")
         self.sums_size = aligned(self.sums_size)
-        return [places[r : r + i.shape[0], c : c + i.shape[1]] for r, c, i in self.plan.outers]
+        return [(i, places[r : r + i.shape[0], c : c + i.shape[1]]) for r, c, i in self.plan.outers]
 
 
 def _stretches(operands: Sequence[tuple[Place, int]]) -> list[tuple[Place, int]]:

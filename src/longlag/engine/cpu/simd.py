@@ -178,7 +178,6 @@ FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "floor": lambda x: x.llvm("floor"),
     "sin": lambda x: x.llvm("sin"),
     "cos": lambda x: x.llvm("cos"),
-    "atan": lambda x: x.llvm("atan"),
     "pow": lambda x, power: x.llvm("pow", power),
     "lt": lambda a, b: a.choose("<", b, 1, 0),
     "le": lambda a, b: a.choose("<=", b, 1, 0),

@@ -1,0 +1,1 @@
+"""The GPU back end: Triton kernels. Only `kernel` and `language` import Triton."""
