@@ -1,20 +1,22 @@
 """What reaches wandb, read back from the offline run."""
 
+import itertools
 import json
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import wandb
 from PIL import Image
 from training.harness import TRAP, rows_of, tiny, train, wandb_records
 
 import longlag
 from longlag.cli import main
 from longlag.training import load_run
+from longlag.training.charts import chart
 from longlag.training.heat_map import COLOURS, HEIGHT, LEFT, TOP, WIDTH, heat_map
 from longlag.training.probe import is_probe_step
-from longlag.training.tracking import chart
 
 
 def test_scalars_and_curves_read_back_as_they_are_on_disk(tmp_path):
@@ -76,6 +78,20 @@ def test_each_job_of_a_sweep_is_a_run_with_its_own_config_and_exit_status(add_pl
     assert [run["config"]["update"]["cell"]["does"] for run in runs] == ["raise", "nan", ""]
     assert len({run["run_id"] for run in runs}) == 3 and {run["run_group"] for run in runs} == {"study"}
     assert [job["exit"][0]["exit_code"] for job in records] == [1, 1, 0]
+
+
+def test_a_broken_wandb_stops_no_training_and_is_made_whole(tmp_path, monkeypatch):
+    log, calls = wandb.Run.log, itertools.count()
+
+    def lose_connection_once(run, *args, **kwargs):
+        if next(calls) == 1:
+            raise ConnectionResetError
+        log(run, *args, **kwargs)
+
+    monkeypatch.setattr(wandb.Run, "log", lose_connection_once)
+    assert train(tmp_path, "logger.mode=offline")["status"] == "finished"
+    logged = [row["item"]["_step"] for row in wandb_records(tmp_path)[1]["history"]]
+    assert logged == [row["step"] for row in rows_of(tmp_path)]
 
 
 def test_long_curves_are_thinned_under_wandbs_limit_and_keep_both_ends():

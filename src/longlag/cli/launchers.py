@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 from functools import cache
@@ -15,6 +16,7 @@ def prepare_worker(runtime: HydraConf) -> dict[str, Any]:
     """The job's share of the cores, and whether it has the terminal to itself for a progress bar."""
     launcher = runtime.launcher
     if "submitit" in launcher._target_:
+        _allow_late_requeue()
         return {"threads": launcher.cpus_per_task or 1}
     if "joblib" in launcher._target_:
         import joblib
@@ -24,6 +26,20 @@ def prepare_worker(runtime: HydraConf) -> dict[str, Any]:
             _end_with_parent()
             return {"threads": max(joblib.cpu_count() // workers, 1), "bar": False}
     return {}
+
+
+def _allow_late_requeue() -> None:
+    """Slurm requeues a pre-empted job itself, and then refuses submitit's request to. That is no failure."""
+    requeue = signal.getsignal(signal.SIGUSR2)
+
+    def handler(number: int, frame: Any) -> None:
+        try:
+            requeue(number, frame)  # type: ignore[operator, misc]
+        except subprocess.CalledProcessError:
+            raise SystemExit(1) from None
+
+    if callable(requeue):
+        signal.signal(signal.SIGUSR2, handler)
 
 
 @cache

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from longlag.training.config import Config
 from longlag.training.directory import RunDirectory, locked
 from longlag.training.job import check_directory
 from longlag.training.setup import arithmetic, set_up
+from longlag.training.startup import importing
 
 
 @dataclass
@@ -87,7 +88,8 @@ def _begin(sweep: Sweep, master: DictConfig) -> None:
         _check_some_job_can_start(configs)
     sweep.locks.enter_context(locked(path))
     for job, config in jobs.items():
-        check_directory(config, RunDirectory(job))
+        with locked(job) if job.exists() else nullcontext():  # a cluster's job can outlive its sweep
+            check_directory(config, RunDirectory(job))
     for job, config in jobs.items():
         if not (job / "config.yaml").exists():  # so that the report counts jobs that never start
             RunDirectory(job).write_config(config)
@@ -154,10 +156,11 @@ def _finish(sweep: Sweep) -> Counter[str]:
     if sweep.path is None:
         return Counter()
     if any(sweep.path.glob("**/config.yaml")):
-        from longlag.report import write_report
-
         _settle(sweep.path, sweep.jobs)
-        write_report([sweep.path])
+        with importing("longlag.report.write"):
+            from longlag.report import write_report
+
+            write_report([sweep.path])
     return _summarise(sweep.path, sweep.jobs)
 
 

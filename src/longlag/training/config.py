@@ -3,6 +3,7 @@
 A key that is added later needs a default here too, so that older run directories still open.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -138,6 +139,12 @@ class Logger(Section):
     group: str | None
     name: str | None
     tags: list[str]
+
+    @property
+    def wandb_mode(self) -> Any:
+        """The mode in force. `dryrun` is wandb's older word for offline."""
+        mode = self.mode or os.environ.get("WANDB_MODE") or "offline"
+        return {"dryrun": "offline", "run": "online"}.get(mode, mode)
 
 
 class Config(Section):

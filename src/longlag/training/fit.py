@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 from lightning_fabric.utilities.exceptions import MisconfigurationException
@@ -25,7 +25,10 @@ from longlag.training.probe import Probe
 from longlag.training.progress import Progress
 from longlag.training.result import title_of
 from longlag.training.setup import Setup
-from longlag.training.tracking import Tracker, wandb_mode
+from longlag.training.startup import importing
+
+if TYPE_CHECKING:
+    from longlag.training.tracking import Tracker
 
 DEFAULT_VAL_INTERVAL, MIN_VAL_INTERVAL, MAX_VAL_INTERVAL = 100, 25, 500
 OWN_OPTIONS = {"max_epochs", "limit_val_batches", "limit_test_batches"}
@@ -57,7 +60,9 @@ class Fit:
     def run(self, group: str | None) -> None:
         """Train to the end, or until the run diverges."""
         checkpoint = self.checkpoints.resume_from()
-        if self.directory.writes and wandb_mode(self.config) != "disabled":
+        if self.directory.writes and self.config.logger.wandb_mode != "disabled":
+            with importing("wandb"):
+                from longlag.training.tracking import Tracker
             self.tracker = Tracker(self.config, self.history, group)
         try:
             with _quiet():

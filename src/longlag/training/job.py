@@ -3,9 +3,10 @@
 import gc
 import sys
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from longlag.errors import LonglagError
 from longlag.registry import cells, make_task, tasks
@@ -15,6 +16,9 @@ from longlag.training.result import closing_line, new_result, source_hashes, tit
 from longlag.training.setup import arithmetic, set_up
 from longlag.training.signals import interruptible
 from longlag.training.startup import import_lightning
+
+if TYPE_CHECKING:
+    from longlag.training.fit import Fit
 
 
 def run_job(
@@ -64,48 +68,57 @@ def check_directory(config: Config, directory: RunDirectory) -> None:
 def _attempt(
     config: Config, directory: RunDirectory, result: dict[str, Any], group: str | None, bar: bool
 ) -> None:
+    @contextmanager
+    def noting_errors() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not directory.writes:
+                raise  # this process must die, or the other ranks would wait for it
+            if result["status"] not in ("failed", "interrupted"):
+                result.update(status="failed", error=_one_line(error, config))
+                with suppress(OSError):  # a full disk
+                    directory.write("traceback.txt", traceback.format_exc())
+        except BaseException:
+            result["status"] = "interrupted"
+            raise
+
     fit = None
     try:
-        directory.write_result(result)
-        if directory.writes:
-            (directory.path / "traceback.txt").unlink(missing_ok=True)
-        import_lightning()
-        task, _, model = setup = set_up(config)
-        directory.write_json("task.json", {"fingerprint": task.fingerprint(), "fitted": task.fitted})
-        result.update(
-            hidden_size=model.sizes.hidden_size,
-            parameters=model.count_parameters(),
-            headline=task.headline,
-            baseline=float(task.baseline()),
-            baseline_metrics={name: float(value) for name, value in task.baseline_metrics().items()},
-        )
-        from longlag.training.fit import Fit
-
-        fit = Fit(config, setup, directory, result, bar)
-        fit.run(group)
-    except Exception as error:
-        result.update(status="failed", error=_one_line(error, config))
-        with suppress(OSError):  # a full disk
-            directory.write("traceback.txt", traceback.format_exc())
-        if config.trainer.distributed and not directory.writes:
-            raise  # this process must die, or the others would wait for it
-    except BaseException:
-        result["status"] = "interrupted"
-        if directory.writes:
+        try:
+            with noting_errors():
+                directory.write_result(result)
+                fit = _prepare(config, directory, result, bar)
+                fit.run(group)
+        finally:
+            # Before the status: a run killed in between is then resumed, and its wandb run made whole.
+            with noting_errors():
+                if fit and fit.tracker:
+                    fit.tracker.finish(result)
+    finally:
+        with noting_errors():
+            directory.write_result(result)
+        if result["status"] == "interrupted" and directory.writes:
             advice = "" if group else f" To go on, run the same command with hydra.run.dir={directory.path}"
             print(f"{title_of(result)} interrupted at step {result['steps']}.{advice}", file=sys.stderr)
-        raise
-    finally:
-        # wandb first: a run that is killed in between is then resumed, and its wandb run made whole.
-        try:
-            if fit and fit.tracker:
-                fit.tracker.finish(result)
-        except Exception as error:
-            result.update(status="failed", error=result["error"] or _one_line(error, config))
-        try:
-            directory.write_result(result)
-        except OSError as error:
-            result.update(status="failed", error=result["error"] or _one_line(error, config))
+
+
+def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], bar: bool) -> "Fit":
+    if directory.writes:
+        (directory.path / "traceback.txt").unlink(missing_ok=True)
+    import_lightning()
+    from longlag.training.fit import Fit
+
+    task, _, model = setup = set_up(config)
+    directory.write_json("task.json", {"fingerprint": task.fingerprint(), "fitted": task.fitted})
+    result.update(
+        hidden_size=model.sizes.hidden_size,
+        parameters=model.count_parameters(),
+        headline=task.headline,
+        baseline=float(task.baseline()),
+        baseline_metrics={name: float(value) for name, value in task.baseline_metrics().items()},
+    )
+    return Fit(config, setup, directory, result, bar)
 
 
 def _is_first_process(config: Config) -> bool:
