@@ -24,6 +24,7 @@ from .registry import make_task as make_task
 from .registry import register_cell as register_cell
 from .registry import register_task as register_task
 from .report import load_runs as load_runs
+from .task import MAX_LENGTH as MAX_LENGTH
 from .task import Batch as Batch
 from .task import Forward as Forward
 from .task import Split as Split
