@@ -82,6 +82,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on SIG_IGN
     rng, kills = random.Random(arguments.seed), Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         if start(Path(folder, "alone"), arguments.overrides).wait():

@@ -1,4 +1,5 @@
 import os
+import signal
 import textwrap
 
 import pytest
@@ -11,6 +12,12 @@ def _private_wandb(tmp_path_factory):
         del os.environ[name]
     folder = str(tmp_path_factory.mktemp("wandb"))
     os.environ.update(WANDB_CONFIG_DIR=folder, WANDB_CACHE_DIR=folder, WANDB_ERROR_REPORTING="false")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_is_heard():
+    """A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

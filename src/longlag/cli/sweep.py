@@ -185,9 +185,6 @@ def _summarise(path: Path, jobs: list[Path]) -> Counter[str]:
     results = _settle(path, jobs)
     counts = Counter(result.get("status", "not started") for result in results.values())
     print(f"{len(results)} jobs in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
-    for job, result in results.items():
-        if result.get("error"):
-            print(f"  {job} {result['status']}: {result['error']}")
     if counts.keys() - {"finished", "diverged"}:
         print(f"To go on, run the same command with hydra.sweep.dir={path}")
     return counts

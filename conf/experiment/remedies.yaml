@@ -1,0 +1,23 @@
+# @package _global_
+# Remedies for a vanishing gradient, one at a time, on temporal order. They are the files in conf/remedy.
+defaults:
+  - /remedy: none
+  - override /task: temporal_order
+
+task:
+  variant: pascanu
+  length: 60
+model:
+  hidden_size: 32
+training:
+  stop_after_solved: 0
+trainer:
+  max_steps: 600
+  val_check_interval: 50
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      remedy: none,clipping,regulariser,orthogonal,identity,truncation,dropout,gates,forget_bias,chrono
+      seed: 0,1,2
