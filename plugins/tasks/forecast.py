@@ -16,8 +16,9 @@ class Forecast(Regression, Stored):
     """Forecast the column `target`, `horizon` rows ahead, from the last `length` rows of it and `features`.
 
     Rows are ordered by date, and the latest are held out. A step gives each column's value and its change
-    from the row before. The model answers with the target's change from its last value, so an output of
-    zero is the baseline. The loss is in units of the target's training variance, and `mae` in its own units.
+    from the row before. The target's values and the answer count from its last value, so a trend does not
+    carry them out of the training range, and an output of zero is the baseline. The loss is 1 for that
+    baseline on the training split; `mae` is in the target's own units.
     """
 
     output_size = 1
@@ -45,7 +46,7 @@ class Forecast(Regression, Stored):
         self.date, self.day_first, self.decimal, self.encoding = date, day_first, decimal, encoding
         self.input_size = 2 * (1 + len(self.features))
 
-    def read(self, path: Path) -> data.History:
+    def read(self, path: Path) -> "data.History":
         return data.read_history(
             path, self.target, self.features, self.date, self.day_first, self.decimal, self.encoding
         )
@@ -70,14 +71,19 @@ class Forecast(Regression, Stored):
 
     def fit(self) -> dict[str, Any]:
         train = self.values[: self.rows["train"].stop]
-        return {"level": Scale.of([train])._asdict(), "change": Scale.of([np.diff(train, axis=0)])._asdict()}
+        unit = np.sqrt(np.mean((train[self.horizon :, 0] - train[: -self.horizon, 0]) ** 2))
+        return {
+            "level": Scale.of([train])._asdict(),
+            "change": Scale.of([np.diff(train, axis=0)])._asdict(),
+            "unit": float(unit) or 1.0,
+        }
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.values.tobytes()).hexdigest()
 
     @cached_property
     def _unit(self) -> float:
-        return self.fitted["level"]["deviation"][0]
+        return self.fitted["unit"]
 
     def _encode(self, values: np.ndarray) -> np.ndarray:
         changes = np.diff(values, axis=0, prepend=values[:1])
@@ -90,7 +96,9 @@ class Forecast(Regression, Stored):
         return self._encode(self.values)
 
     def _windows(self, steps: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        return steps.take(ends[:, None] + np.arange(1 - self.length, 1), axis=0)
+        windows = steps.take(ends[:, None] + np.arange(1 - self.length, 1), axis=0)
+        windows[..., 0] -= steps[ends, :1]
+        return windows
 
     def _changes(self, rows: np.ndarray) -> np.ndarray:
         return (self.values[rows, :1] - self.values[rows - self.horizon, :1]) / self._unit

@@ -11,6 +11,9 @@ from torch import Tensor
 from longlag import Batch, Classification, Forward, LonglagError, Split, data, register_task
 from longlag.data import Stored
 
+PIECE = 4096
+"""The characters that `predict` reads at a time."""
+
 
 @register_task("language_model")
 class LanguageModel(Classification, Stored):
@@ -129,9 +132,14 @@ class LanguageModel(Classification, Stored):
         rows = []
         for file in data.list_files(path, (".txt",), self.encoding):
             symbols = torch.from_numpy(self.encode(file.text().strip())).long()[None]
-            self.check_length(str(file), symbols.shape[1], least=2)
-            outputs = model(symbols, None)
-            bits = self.loss(outputs[:, :-1], symbols[:, 1:]).mean().item() / math.log(2)
+            size, nats = symbols.shape[1], 0.0
+            if size < 2:
+                raise LonglagError(f"{file} has under two characters, so there is nothing to predict.")
+            for start in range(0, size, PIECE):
+                outputs = model(symbols[:, start : start + PIECE], None, continues=start > 0)
+                targets = symbols[:, start + 1 : start + PIECE + 1]
+                nats += self.loss(outputs[:, : targets.shape[1]], targets).sum().item()
+            bits = nats / (size - 1) / math.log(2)
             following = self.fitted["characters"][outputs[0, -1, 1:].argmax()]
             rows.append({"source": str(file), "bits_per_character": bits, "next_character": following})
         return {name: [row[name] for row in rows] for name in rows[0]}

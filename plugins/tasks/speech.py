@@ -1,6 +1,6 @@
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,16 +18,23 @@ class Speech(Labelled):
     """
 
     def __init__(
-        self, path: str, sample_rate: int = 8000, bands: int = 20, hop_ms: int = 10, **options: Any
+        self,
+        path: str,
+        sample_rate: int = 8000,
+        bands: int = 20,
+        hop_ms: int = 10,
+        labels: Literal["folders", "names"] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(path, **options)
+        self.labels = labels
         self.sample_rate = self.in_range("sample_rate", sample_rate, 1000, 192_000)
         self.window = np.hanning(sample_rate // 40)
         self.input_size = self.in_range("bands", bands, 1, len(self.window) // 2)
         self.hop = self.in_range("hop_ms", hop_ms, 1, 1000) * sample_rate // 1000
 
     def read(self, path: Path) -> Splits:
-        return data.read_recording_set(path, self.sample_rate)
+        return data.read_recording_set(path, self.sample_rate, self.labels)
 
     def read_new(self, path: Path) -> list[Example]:
         return data.read_new_recordings(path, self.sample_rate)

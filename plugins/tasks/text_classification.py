@@ -1,16 +1,18 @@
 import re
 from collections import Counter
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from longlag import data, register_task
+from longlag import MAX_LENGTH, data, register_task
 from longlag.data import Example, Labelled, Splits
 
 # "doesn't" becomes "does n't", as in text that was split beforehand.
 WORD = re.compile(r"\w+?(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+|\S", re.IGNORECASE)
+CHARACTER = re.compile(".")
 
 
 @register_task("text_classification")
@@ -53,7 +55,10 @@ class TextClassification(Labelled):
 
     def words(self, example: Example) -> list[str]:
         text = data.plain(example.value)
-        return WORD.findall(text) if self.tokens == "words" else list(text)
+        pattern = WORD if self.tokens == "words" else CHARACTER
+        if len(text) > MAX_LENGTH:  # count only as far as the limit
+            self.check_length(example.place, sum(1 for _ in islice(pattern.finditer(text), MAX_LENGTH + 1)))
+        return pattern.findall(text)
 
     def fit(self) -> dict[str, Any]:
         counts: Counter[str] = Counter()

@@ -3,10 +3,10 @@
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, get_args
 
 import numpy as np
 import torch
@@ -69,8 +69,11 @@ class _Hashed(ISeedSequence):
         return np.frombuffer(hashlib.sha512(self.name.encode()).digest(), dtype, n_words)
 
 
-Forward = Callable[[Tensor, Tensor | None], Tensor]
-"""A trained model: from inputs and lengths to outputs, `[batch, time, output_size]`, on the CPU."""
+class Forward(Protocol):
+    """A trained model on the CPU. With `continues`, it starts from the state that its last call left."""
+
+    def __call__(self, inputs: Tensor, lengths: Tensor | None, continues: bool = False) -> Tensor:
+        """Outputs, `[batch, time, output_size]`."""
 
 
 class Task(ABC):

@@ -128,6 +128,8 @@ def test_faults_are_named(tmp_path, row, message):
 def test_the_target_is_found_or_asked_for(tmp_path):
     assert read(tmp_path, "2024-01-02,2\n2024-01-01,1\n", None) == [1, 2]
     assert read(tmp_path, "Report\nyear,sales\n2024,2\n2023,1\n", None) == [1, 2]
+    with pytest.raises(LonglagError, match="row 2, column 'sales': the value is missing"):
+        read(tmp_path, "month,sales\nJan 2024,NA\nFeb 2024,2\nMar 2024,3\n", None)
     for target in (None, "sale"):
         with pytest.raises(LonglagError, match=r"task.target to one of: 'sales', 'cost'"):
             read(tmp_path, "sales,cost\n1,2\n3,4\n", target)

@@ -92,6 +92,16 @@ def test_recordings_in_a_folder_per_class(tmp_path):
     assert [e.label for e in data.read_recording_set(tmp_path, 8000)["train"]] == ["no", "yes"]
 
 
+def test_digits_in_folders_of_speakers_ask_which_is_the_class(tmp_path):
+    for name in ("ann", "bob"):
+        (tmp_path / name).mkdir()
+        for digit in "12":
+            write_tone(tmp_path / name / f"{digit}_{name}_7.wav", 440, 0.1)
+    with pytest.raises(LonglagError, match=r"task\.labels"):
+        data.read_recording_set(tmp_path, 8000)
+    assert [e.label for e in data.read_recording_set(tmp_path, 8000, "names")["train"]] == list("1212")
+
+
 def test_files_that_were_cut_short_are_refused(tmp_path):
     write_tone(tmp_path / "1_a_1.wav", 440, 0.1)
     pixel_mnist(tmp_path)
@@ -124,7 +134,7 @@ def test_faults_in_music_are_named(tmp_path, name, content, message):
 
 def test_limits(tmp_path, monkeypatch):
     (tmp_path / "long.csv").write_text("".join(f"{i} {'.' * 10**6 * (i == 0)},{i % 2}\n" for i in range(9)))
-    with pytest.raises(LonglagError, match="row 1 has 1,000,001 steps"):
+    with pytest.raises(LonglagError, match="row 1 has over 1,000,000 steps"):
         make_task("text_classification", path=str(tmp_path / "long.csv")).batch("train", 0, 0)
 
     monkeypatch.setattr(files, "MAX_BYTES", 10**5)

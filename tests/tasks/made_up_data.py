@@ -92,6 +92,7 @@ def forecast(folder):
     path = folder / "sales.csv"
     days = np.datetime64("2023-12-01") + np.arange(100)
     path.write_text(
-        "date,sales\n" + "".join(f"{day},{100 + i + 20 * (i % 2)}\n" for i, day in enumerate(days))
+        "date,sales\n"
+        + "".join(f"{day},{100 + i + 20 * (i % 2) + i % 7 // 6}\n" for i, day in enumerate(days))
     )
     return path

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import shutil
 
@@ -65,7 +66,17 @@ def test_experiment_learns_and_predicts_without_its_data(tmp_path, experiment, t
         )
         assert max(abs(float(row["forecast"]) - float(row["actual"])) for row in rows[:-1]) < 15
     elif task == "language_model":
-        assert float(rows[0]["bits_per_character"]) < 1.5
+        new.write_text(new.read_text() * 4)
+        assert main(["predict", str(tmp_path / "run"), str(new)]) == 0
+        run = load_run(tmp_path / "run")
+        symbols = torch.tensor(run.task.encode(new.read_text())).long()
+        bits = torch.nn.functional.cross_entropy(
+            run.model(symbols[None])[0, :-1], symbols[1:]
+        ).item() / math.log(2)
+        assert bits < 1.5
+        assert float(predicted(tmp_path / "run" / "predictions")[0]["bits_per_character"]) == pytest.approx(
+            bits, 1e-5
+        )
     else:
         labels = [row.get("label") or row["source"].rpartition("/")[2][0] for row in rows]
         assert [row["prediction"] for row in rows] == labels

@@ -160,17 +160,18 @@ def test_forecast_splits_by_time_and_sees_no_future(tmp_path, horizon):
     task = make_task(
         "forecast", path=str(made_up.forecast(tmp_path)), target="sales", length=5, horizon=horizon
     )
-    sales = np.array([100 + i + 20 * (i % 2) for i in range(100)])
-    mean, deviation = sales[:70].mean(), sales[:70].std()
+    sales = np.array([100 + i + 20 * (i % 2) + i % 7 // 6 for i in range(100)])
+    deviation, unit = sales[:70].std(), np.sqrt(np.mean((sales[horizon:70] - sales[: 70 - horizon]) ** 2))
     for split, rows in (("train", range(4 + horizon, 70)), ("val", range(70, 85)), ("test", range(85, 100))):
         found = []
         for batch in batches(task, split):
-            windows = batch.inputs[..., 0] * deviation + mean
-            answers = windows[:, -1:] + batch.targets[:, -1] * deviation
-            found += torch.cat([windows, answers], 1).round().tolist()
-        assert sorted(found) == sorted([*sales[r - horizon - 4 : r - horizon + 1], sales[r]] for r in rows)
+            found += (
+                torch.cat([batch.inputs[..., 0] * deviation, batch.targets[:, -1] * unit], 1).round().tolist()
+            )
+        wanted = [sales[[*range(r - horizon - 4, r - horizon + 1), r]] - sales[r - horizon] for r in rows]
+        assert sorted(found) == sorted(row.tolist() for row in wanted)
     errors = sales[85:] - sales[85 - horizon : -horizon]
-    assert task.baseline() == pytest.approx(np.mean(errors**2) / deviation**2)
+    assert task.baseline() == pytest.approx(np.mean(errors**2) / unit**2)
     batch, metrics = task.batch("test", 0, 0), task.metrics()
     task.update_metrics(metrics, torch.zeros(15, 5, 1), batch)
     assert metrics["mae"].compute().item() == pytest.approx(np.abs(errors).mean())

@@ -75,8 +75,12 @@ def _load(dirs: Sequence[Path], checkpoint: str, settings: Sequence[str]) -> dic
         raise unknown("option for --set:", option, READING)
     runs = {}
     for folder in dirs:
-        jobs = [] if (folder / "config.yaml").exists() else sorted(folder.glob("*/checkpoints"))
-        for path in [job.parent for job in jobs] or [folder]:
+        jobs = (
+            []
+            if (folder / "config.yaml").exists()
+            else sorted(folder.glob(f"*/checkpoints/{checkpoint}.ckpt"))
+        )
+        for path in [job.parents[1] for job in jobs] or [folder]:
             run = load_run(path, checkpoint)
             if changes:
                 options = {**run.config["task"], **changes}
@@ -96,8 +100,15 @@ def _load(dirs: Sequence[Path], checkpoint: str, settings: Sequence[str]) -> dic
 def _predict(run: "SavedRun", file: Path) -> list[dict[str, Any]]:
     import torch
 
+    model, state = run.model, None
+
+    def forward(inputs: torch.Tensor, lengths: torch.Tensor | None, continues: bool = False) -> torch.Tensor:
+        nonlocal state
+        y, state = model.stack(model.embed(inputs), state if continues else None, lengths)
+        return model.readout(y)
+
     with torch.no_grad():
-        columns = run.task.predict(run.model, file)
+        columns = run.task.predict(forward, file)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

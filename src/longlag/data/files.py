@@ -109,7 +109,7 @@ def _walk(root: Path) -> Iterator[Entry]:
         here = Path(folder)
         parts = here.relative_to(root).parts
         for name in names:
-            if not _hidden(name):
+            if not _hidden(name) and not (here / name).is_fifo():
                 yield (*parts, name), (here / name).stat().st_size, partial(FileIO, here / name)
 
 

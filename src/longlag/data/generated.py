@@ -9,6 +9,8 @@ import numpy as np
 from longlag.errors import LonglagError
 from longlag.task import Batch, Split, Task
 
+MAX_BATCH_STEPS = 256_000_000
+
 
 class Generated(Task):
     """Fresh sequences in every batch.
@@ -31,6 +33,7 @@ class Generated(Task):
     ) -> None:
         super().__init__(batch_size)
         self.length = self.in_range("length", length, self.shortest())
+        self.in_range("batch_size", batch_size, 1, MAX_BATCH_STEPS // length)
         self.min_length = length if min_length is None else min_length
         self.in_range("min_length", self.min_length, self.shortest(), length)
         self.evaluation_size = self.in_range("evaluation_size", evaluation_size, 1)

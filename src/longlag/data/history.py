@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from longlag.data.dates import is_date
 from longlag.data.files import list_files
-from longlag.data.numbers import Decimal, is_number, parse_numbers
+from longlag.data.numbers import MISSING, Decimal, is_number, parse_numbers
+from longlag.data.order import date_columns, time_order
 from longlag.data.table import HEAD, TABLE_SUFFIXES, name_key, read_table
 from longlag.errors import LonglagError
 
@@ -33,8 +35,6 @@ def read_history(
 
     `date` names the column that orders the rows. By default it is looked for, and `"none"` keeps their order.
     """
-    from longlag.data.order import date_columns, time_order
-
     file, *others = list_files(path, TABLE_SUFFIXES, encoding)
     if others:
         raise LonglagError(f"{path} holds several tables, such as {file} and {others[0]}. Name one.")
@@ -63,7 +63,7 @@ def read_history(
 
 
 def _header(target: str | None, rows: list[list[str]]) -> int | None:
-    """The last row that names the target, or else the last row of words above the first with a number."""
+    """The fullest row that names the target, or else the last row of names above the numbers."""
     rows = rows[:HEAD]
     if target is not None and not target.isdecimal():
         named = [i for i, cells in enumerate(rows) if name_key(target) in map(name_key, cells)]
@@ -71,6 +71,10 @@ def _header(target: str | None, rows: list[list[str]]) -> int | None:
             return max(named, key=lambda i: sum(map(bool, rows[i])))
     for i, cells in enumerate(rows):
         if any(map(is_number, cells)) and all(any(map(is_number, later)) for later in rows[i : i + 3]):
-            above = [j for j in range(i) if not any(cell[:1].isdigit() for cell in rows[j])]
+            above = [j for j in range(i) if not any(map(_is_value, filter(None, rows[j])))]
             return above[-1] if above else None
     return 0 if rows else None
+
+
+def _is_value(cell: str) -> bool:
+    return cell.casefold() in MISSING or is_number(cell) or is_date(cell)

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 def split_files(files: Sequence[File], formats: Sequence[str] = ()) -> dict[Split, File]:
     """Each split's file; a lone file is `train`. Of one name in several `formats`, the first counts."""
+    files = [file for file in files if not _is_note(file)] or files
     if len(files) == 1:
         return {"train": files[0]}
     found: dict[Split, File] = {}
@@ -66,7 +67,11 @@ def class_files(files: Sequence[File]) -> Iterator[tuple[Split, str, File]]:
 
 def leave_out(files: Sequence[File], reason: str) -> None:
     """Tell the user of files that are not read. Notes that come with a data set need no mention."""
-    files = [file for file in files if not file.stem.lower().startswith(("readme", "licen"))]
+    files = [file for file in files if not _is_note(file)]
     if files:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         log.warning("Not reading %s%s: %s.", files[0], more, reason)
+
+
+def _is_note(file: File) -> bool:
+    return file.stem.lower() in ("readme", "license", "licence")

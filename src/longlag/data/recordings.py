@@ -2,8 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -11,30 +13,44 @@ from longlag.data.examples import Example, Splits, split_of
 from longlag.data.files import File, list_files
 from longlag.data.layout import class_files
 from longlag.errors import LonglagError
+from longlag.task import Split
 
+Labels = Literal["folders", "names"]
 TAKE = re.compile(r"(?P<label>[^_]+)_[^_]+_(?P<take>\d+)")
 TEST_TAKES = 5
 
 
-def read_recording_set(path: Path, rate: int) -> Splits:
+def read_recording_set(path: Path, rate: int, labels: Labels | None = None) -> Splits:
     """Recordings in a folder per class, or named LABEL_SPEAKER_TAKE.wav, with takes 0 to 4 as the test."""
     files = list_files(path, (".wav",))
-    splits: Splits = {}
     folders = {file.parts[:-1] for file in files}
-    by_split = all(folder and split_of(folder[-1]) for folder in folders) and len(folders) > 1
-    if len(folders) > 1 and not by_split:
-        for split, label, file in class_files(files):
-            splits.setdefault(split, []).append(Example(_samples(file, rate), label, str(file)))
-        return splits
+    by_split = len(folders) > 1 and all(folder and split_of(folder[-1]) for folder in folders)
+    if labels is None:
+        labels = "folders" if len(folders) > 1 and not by_split else "names"
+        digits = {(file.parts[:-1], file.stem[0]) for file in files}
+        if (
+            labels == "folders"
+            and len(digits) > len(folders)
+            and all(re.match(r"\d_", f.stem) for f in files)
+        ):
+            raise LonglagError(
+                f"In {path}, both the folders and the digits in the names could be the classes. "
+                "Set task.labels to folders or names."
+            )
+    splits: Splits = {}
+    for split, label, file in class_files(files) if labels == "folders" else _named(files, by_split):
+        splits.setdefault(split, []).append(Example(_samples(file, rate), label, str(file)))
+    return {"train": splits["test"]} if list(splits) == ["test"] else splits
+
+
+def _named(files: list[File], by_split: bool) -> Iterator[tuple[Split, str, File]]:
     for file in files:
         if not (name := TAKE.fullmatch(file.stem)):
             raise LonglagError(
                 f"{file} has no label. Name it LABEL_SPEAKER_TAKE.wav, or use a folder per class."
             )
         own = split_of(file.parts[-2]) if by_split else None
-        split = own or ("test" if int(name["take"]) < TEST_TAKES else "train")
-        splits.setdefault(split, []).append(Example(_samples(file, rate), name["label"], str(file)))
-    return splits if "train" in splits or by_split else {"train": splits["test"]}
+        yield own or ("test" if int(name["take"]) < TEST_TAKES else "train"), name["label"], file
 
 
 def read_new_recordings(path: Path, rate: int) -> list[Example]:

@@ -123,8 +123,9 @@ def _in_table(file: File, text: str) -> tuple[str | None, list[Case], int]:
         name = cells.pop(label) if label is not None and label < len(cells) else None
         if name and is_number(name) and not label_key(name).lstrip("-").isdecimal():
             raise LonglagError(
-                f"{file}, row {line}, column {(label or 0) + 1}: {name!r} is a value, not a class. Put the class "
-                "first, or add a header that calls it 'label'; new series without one need a header t1, t2, ..."
+                f"{file}, row {line}, column {(label or 0) + 1}: {name!r} is a value, not a class. "
+                "Put the class first, or add a header that calls it 'label'. New series without a class "
+                "need a header such as t1, t2, t3."
             )
         cases.append((line, [cells], name))
     return separator, cases, 2 if label == 0 else 1

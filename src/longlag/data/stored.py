@@ -58,10 +58,14 @@ class Stored(Task):
         return np.array_split(order, -(-len(order) // self.batch_size))
 
     @staticmethod
-    def check_length(place: str, steps: int, least: int = 1) -> None:
-        """Refuse a sequence that is too short or too long."""
-        if not least <= steps <= MAX_LENGTH:
-            raise LonglagError(f"{place} has {steps:,} steps. A sequence may have {least} to {MAX_LENGTH:,}.")
+    def check_length(place: str, steps: int) -> None:
+        """Refuse a sequence that is empty or too long."""
+        if not steps:
+            raise LonglagError(f"{place} is empty.")
+        if steps > MAX_LENGTH:
+            raise LonglagError(
+                f"{place} has over {MAX_LENGTH:,} steps, which is the limit. Cut it into parts."
+            )
 
 
 class Sequences(Stored):
