@@ -14,11 +14,11 @@ cells: # chrono initialisation: the gates start with memories of up to the task'
   lstm:
     chrono: ${task.length}
 optimizer:
-  lr: 0.01
+  lr: 0.02
 training:
   stop_after_solved: 100
 trainer:
-  max_steps: 800
+  max_steps: 600
   val_check_interval: 50
 
 hydra:

@@ -6,9 +6,10 @@ defaults:
 
 task:
   variant: pascanu
-  length: 60
+  length: 40
 model:
   hidden_size: 32
+  embedding_std: 0.1 # larger inputs saturate a plain RNN, whatever the remedy
 training:
   stop_after_solved: 0
 trainer:

@@ -5,8 +5,11 @@ import os
 import signal
 from pathlib import Path
 
+import hydra
 import pytest
 import torch
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import OmegaConf
 from training.harness import (
     RANDOM,
     TRAP,
@@ -22,6 +25,8 @@ from training.harness import (
 
 from longlag.cli import main
 from longlag.cli import train as app
+from longlag.cli.compose import store_groups
+from longlag.cli.job_configs import JobConfigs
 from longlag.training.directory import locked
 
 
@@ -49,6 +54,21 @@ def test_a_stopped_sweep_counts_its_waiting_jobs_and_continues(add_plugin, monke
     assert Path("sweep/0/result.json").read_text() == first
     assert_same_run("sweep/0", "sweep/1")
     assert statuses("sweep", 3) == ["finished"] * 3 and Path("sweep/report.html").exists()
+
+
+def test_job_configs_equal_hydras_own():
+    store_groups()
+    with hydra.initialize_config_module("longlag.conf", version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        master = hydra.compose("config", ["hydra.job.name=mine"], return_hydra_config=True)
+        quick = JobConfigs(loader)
+        for words in (
+            "seed=1 cell=gru cell.chrono=5 optimizer=sgd",
+            "seed=2 cell=gru optimizer=sgd ++optimizer.lr=0.5 cells.rnn={gain:2} ~probe.batch_size",
+            "experiment=remedies remedy=chrono task.length=7 +note=hello",
+        ):
+            found, expected = quick(master, words.split()), loader.load_sweep_config(master, words.split())
+            assert OmegaConf.to_container(found) == OmegaConf.to_container(expected)
 
 
 def test_a_job_returns_its_best_validation_loss_or_infinity(add_plugin, monkeypatch):

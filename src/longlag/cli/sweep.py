@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -19,6 +17,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, open_dict
 
 from longlag.cli.compose import explained, resolve
+from longlag.cli.job_configs import JobConfigs
 from longlag.errors import LonglagError
 from longlag.training.config import Config
 from longlag.training.directory import RunDirectory, locked
@@ -98,7 +97,7 @@ def _begin(sweep: Sweep, master: DictConfig) -> None:
 
 def _planned_jobs(master: DictConfig, path: Path) -> Iterator[tuple[Path, Config]]:
     loader = GlobalHydra.instance().config_loader()
-    composer = loader.load_sweep_config = ComposeOnce(loader)  # type: ignore[method-assign]
+    composer = loader.load_sweep_config = JobConfigs(loader)  # type: ignore[method-assign]
     words = [f"{key}={value}" for key, value in (master.hydra.sweeper.params or {}).items()]
     parsed = OverridesParser.create(loader).parse_overrides([*words, *master.hydra.overrides.task])
     seen = set()
@@ -112,28 +111,6 @@ def _planned_jobs(master: DictConfig, path: Path) -> Iterator[tuple[Path, Config
             raise LonglagError(f"Two jobs would share {job}. Make hydra.sweep.subdir differ between jobs.")
         seen.add(job)
         yield job, resolve(composed, overrides)
-
-
-class ComposeOnce:
-    """Stands in for the loader's `load_sweep_config`, which takes longer than a short job trains.
-
-    Hydra asks for each job's config twice, and the checks here ask once more.
-    """
-
-    def __init__(self, loader: ConfigLoader) -> None:
-        self.loader = loader
-        self.composed: dict[tuple[str, ...], bytes] = {}
-
-    def __call__(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
-        key = tuple(sweep_overrides)
-        if key in self.composed:
-            return cloudpickle.loads(self.composed[key])
-        composed = type(self.loader).load_sweep_config(self.loader, master_config, sweep_overrides)
-        self.composed[key] = cloudpickle.dumps(composed)
-        return composed
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"loader": self.loader, "composed": {}}  # a worker is not sent every job's config
 
 
 def _check_some_job_can_start(configs: list[Config]) -> None:

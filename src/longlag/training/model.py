@@ -53,7 +53,8 @@ class SequenceModel(nn.Module):
 
     def read(self, y: Tensor) -> Tensor:
         """The task's outputs from the top layer's, in the weights' precision also under autocast."""
-        return self.readout(self.output_dropout(y)).to(self.readout.weight.dtype)
+        readout = self.readout
+        return readout(self.output_dropout(y) if self.output_dropout.p else y).to(readout.weight.dtype)
 
     def forward(self, inputs: Tensor, lengths: Lengths = None) -> Tensor:
         return self.read(self.stack(self.embed(inputs), None, lengths)[0])
