@@ -5,13 +5,19 @@ defaults:
 
 task:
   path: sst2
+  batch_size: 64
+cells:
+  lstm:
+    chrono: 50
+  gru:
+    chrono: 50
 model:
   embedding_std: 0.1
-  embedding_dropout: 0.5
+  embedding_dropout: 0.75
 optimizer:
-  lr: 0.002
+  lr: 0.003
 training:
   patience: 8
 trainer:
-  max_steps: 3000
-  val_check_interval: 50
+  max_steps: 2000
+  val_check_interval: 25

@@ -1,7 +1,7 @@
 import re
 from collections import Counter
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, lru_cache
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from longlag.data import Example, Labelled, Splits
 # "doesn't" becomes "does n't", as in text that was split beforehand.
 WORD = re.compile(r"\w+?(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+|\S", re.IGNORECASE)
 CHARACTER = re.compile(".")
+_pieces = lru_cache(2**17)(WORD.findall)  # words recur, and the pattern is slow
 
 
 @register_task("text_classification")
@@ -58,7 +59,7 @@ class TextClassification(Labelled):
         pattern = WORD if self.tokens == "words" else CHARACTER
         if len(text) > MAX_LENGTH:  # count only as far as the limit
             self.check_length(example.place, sum(1 for _ in islice(pattern.finditer(text), MAX_LENGTH + 1)))
-        return pattern.findall(text)
+        return list(text) if pattern is CHARACTER else list(chain.from_iterable(map(_pieces, text.split())))
 
     def fit(self) -> dict[str, Any]:
         counts: Counter[str] = Counter()
@@ -72,5 +73,4 @@ class TextClassification(Labelled):
         return {word: symbol for symbol, word in enumerate(self.fitted["vocabulary"], 1)}
 
     def encode(self, example: Example) -> np.ndarray:
-        symbols = self._symbols
-        return np.array([symbols.get(word.lower(), 0) for word in self.words(example)], np.int32)
+        return np.fromiter(map(self._symbols.get, map(str.lower, self.words(example)), repeat(0)), np.int32)

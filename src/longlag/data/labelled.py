@@ -89,6 +89,10 @@ class Labelled(Classification, Sequences):
         if any(example.label for example in examples):
             spelling = {key: self.fitted["classes"][i] for key, i in self._classes.items()}
             table["label"] = [spelling.get(label_key(e.label), e.label) for e in examples]
+            if strange := sorted({*table["label"]} - {"", *self.fitted["classes"]}):
+                log.warning(
+                    "%s has labels that the run cannot match: %s.", path, ", ".join(map(repr, strange[:5]))
+                )
         if isinstance(examples[0].value, str):
             table["text"] = [example.value for example in examples]
         return table
