@@ -192,6 +192,20 @@ def test_results_come_from_the_best_checkpoint_at_every_tested_length(tmp_path):
     assert result_of(tmp_path) == {"format": 1, **result}
 
 
+def test_epochs_and_time_limit_a_run(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    overrides = [
+        "task=language_model",
+        f"task.path={tmp_path}/text.txt",
+        "task.length=40",
+        "trainer.max_steps=-1",
+    ]
+    result = train(tmp_path / "epochs", *overrides, "trainer.max_epochs=2")
+    assert result["steps"] == 2 * 6  # 809 training characters in 4 rows of 40
+    result = train(tmp_path / "time", *overrides, "trainer.max_time='00:00:00:00'")
+    assert (result["status"], result["stopped_by"]) == ("finished", "max_time")
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
 def test_other_precisions_follow_float32(tmp_path, precision):
     losses = [

@@ -1,5 +1,6 @@
 """The Hydra app: `longlag cell=... task=...`, and `longlag -m ...`."""
 
+import gc
 import math
 import os
 import sys
@@ -51,6 +52,7 @@ def job(composed: DictConfig) -> float:
     if runtime.mode == RunMode.MULTIRUN:
         group = Path(runtime.sweep.dir).absolute().name
         result = run_job(resolve(composed, overrides), path, group, **launchers.prepare_worker(runtime))
+        gc.freeze()  # Hydra keeps every job's config, and each job's collection would walk them all
     else:
         try:
             result = run_job(resolve(composed, overrides), path)

@@ -184,7 +184,7 @@ class Config(Section):
 
     def flat(self) -> dict[str, Any]:
         """The values by dotted key."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, section in self.model_dump().items():
             if isinstance(section, dict):
                 values |= {f"{name}.{key}": value for key, value in section.items()}

@@ -84,7 +84,9 @@ class Fit:
 
     def _close(self) -> None:
         trainer, step = self.trainer, self.trainer.global_step
-        stopped_by = self.monitor.standing.stopped_by or "max_steps"
+        stopped_by = self.monitor.standing.stopped_by or (
+            "max_steps" if step == trainer.max_steps else "max_time"
+        )
         self.module.to(trainer.strategy.root_device)
         self.monitor.log_window(trainer)
         self.probe.measure(trainer)

@@ -17,7 +17,7 @@ def heat_map(profiles: Mapping[int, np.ndarray]) -> Image.Image:
     finite = values[np.isfinite(values)]
     high = float(np.ceil(finite.max())) if finite.size else 0.0
     low = max(min(float(np.floor(finite.min(initial=high))), high - 1), high - DECADES)
-    image = Image.new("RGB", (LEFT + WIDTH + 90, TOP + HEIGHT + 50), "white")
+    image = Image.new("RGB", (LEFT + WIDTH + 110, TOP + HEIGHT + 50), "white")
     image.paste(_coloured((values[::-1] - low) / (high - low), WIDTH), (LEFT, TOP))
     image.paste(_coloured(np.linspace(1, 0, HEIGHT)[:, None], 14), (LEFT + WIDTH + 14, TOP))
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)

@@ -87,6 +87,7 @@ class SequenceModule(FewHooks, pl.LightningModule):
     def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
         """Record the norm, then clip. In float32 the norm would overflow long before the gradient does."""
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
+        gradients = [torch.view_as_real(part) if part.is_complex() else part for part in gradients]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, torch.float64)))
         self.window["train/grad_norm"].append(norm)
         limit = self.config.trainer.gradient_clip_val
