@@ -4,10 +4,11 @@ import copy
 
 import torch
 import torch.nn.functional as F
+import torchrecurrent
 from torch import nn
 
 import longlag
-from longlag import Cell, Recurrent
+from longlag import Cell, Recurrent, registry
 
 
 class Written(Cell):
@@ -125,6 +126,11 @@ ODD = {
 }
 
 
+STOCK = [
+    name for name, plugin in registry.cells.all().items() if plugin.cls.__module__.startswith("longlag.")
+]
+
+
 def stock_cell(name, input_size=3, hidden_size=19):
     return longlag.make_cell(name, input_size, hidden_size)
 
@@ -163,3 +169,11 @@ def assert_agrees(cell, x, state=None, lengths=None, device="cpu", floor=2e-6):
     fused = errors(results(cell, "fused", x, state, lengths, device=device), exact)
     assert all(error <= 4 * eager + floor for error in fused), (fused, eager)
     return max(fused)
+
+
+CATALOGUE = sorted(name for name in dir(torchrecurrent) if name.endswith("Cell"))
+
+
+def catalogue_cell(name, input_size=5, hidden_size=13):
+    options = {"target": f"torchrecurrent.{name}", "project": name == "IntersectionRNNCell"}
+    return longlag.make_cell("module", input_size, hidden_size, **options)

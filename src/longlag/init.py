@@ -52,7 +52,7 @@ def keep_bias(hidden_size: int, forget_bias: float, chrono: int | None) -> Tenso
 
 @torch.no_grad()
 def lstm_bias_(bias: Tensor, forget_bias: float, chrono: int | None) -> None:
-    """Set the forget gate's part of a bias for the gates i, f, g and o; with `chrono`, i gets its negative."""
+    """Set the forget gate's part of a bias for gates i, f, g and o; with `chrono`, i gets its negative."""
     b_i, b_f, _, _ = bias.chunk(4)
     b_f.copy_(keep_bias(len(b_f), forget_bias, chrono))
     if chrono is not None:

@@ -67,7 +67,7 @@ class Registry(Generic[T]):
             raise unknown(self.kind, name, plugins)
         return plugins[name]
 
-    def _add(self, name: str, cls: type) -> None:
+    def _add(self, name: str, cls: Any) -> None:
         file = _file_of(cls)
         where = f"{cls.__name__} in {file or cls.__module__}"
         if not issubclass(cls, self._base):

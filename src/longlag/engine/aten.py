@@ -15,16 +15,18 @@ from torch import Tensor, where
 from longlag.engine.graph import Node, Unsupported, apply
 
 # These move elements without computing.
-MOVES = frozenset(
-    """alias cat chunk clone diagonal expand flip narrow permute repeat roll select slice split
-    split_with_sizes squeeze stack t transpose unbind unfold unsafe_split unsafe_split_with_sizes unsqueeze
-    view _unsafe_view""".split()
+MOVES = (
+    *("alias", "cat", "chunk", "clone", "diagonal", "expand", "flip", "narrow", "permute", "repeat", "roll"),
+    *("select", "slice", "split", "split_with_sizes", "squeeze", "stack", "t", "transpose", "unbind"),
+    *("unfold", "unsafe_split", "unsafe_split_with_sizes", "unsqueeze", "view", "_unsafe_view"),
 )
 
-_UNARY = "abs cos erf exp expm1 floor log log1p neg sigmoid sin sqrt tanh".split()
-_BINARY = "add div eq le lt maximum mul pow sub".split()
+_PRIMITIVES = (
+    *("abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "neg", "sigmoid", "sin", "sqrt", "tanh"),
+    *("add", "div", "eq", "le", "lt", "maximum", "mul", "pow", "sub", "where"),
+)
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
-    **{name: partial(apply, name) for name in (*_UNARY, *_BINARY, "where")},
+    **{name: partial(apply, name) for name in _PRIMITIVES},
     "detach": partial(apply, "stop"),
     "rsub": lambda a, b: b - a,
     "gt": lambda a, b: apply("lt", b, a),

@@ -18,16 +18,20 @@ def run(
     engine: Engine, cell: Cell, x: Tensor, state: State, lengths: Tensor | None
 ) -> tuple[Tensor, State, str]:
     """The output, the last state, and the engine that computed them."""
+    name, refusal = type(cell).__name__, None
     if engine != "eager" and x.numel():
         try:
             # torch.compile must leave a kernel alone.
             call = torch.compiler.disable(fused.run) if torch.compiler.is_compiling() else fused.run
-            return *call(cell, x, state, lengths), "fused"
+            y, state = call(cell, x, state, lengths)
+            return y, state, "fused"
         except Unsupported as error:
-            name = type(cell).__name__
             if engine == "fused":
                 raise Unsupported(f"{name} cannot run fused: {error}") from error.__cause__
-            if (message := f"{name} runs on the slower eager loop: {error}") not in _said:
-                _said.add(message)
-                warnings.warn(message, stacklevel=2)
-    return *eager.run(cell, cell.output_size, x, state, lengths), "eager"
+            refusal = f"{name} runs on the slower eager loop: {error}"
+    # The warning comes second, so that a broken cell gives its own error alone.
+    y, state = eager.run(cell, cell.output_size, x, state, lengths)
+    if refusal and refusal not in _said:
+        _said.add(refusal)
+        warnings.warn(refusal, stacklevel=2)
+    return y, state, "eager"

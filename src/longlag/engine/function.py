@@ -19,6 +19,9 @@ class Kernel(Protocol):
 
     def source(self, batch: int) -> str: ...
 
+    def fall_back(self, batch: int) -> bool:
+        """Change to the next best kernel for this batch size, if there is one."""
+
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]: ...

@@ -15,7 +15,7 @@ from longlag.engine import function
 from longlag.engine.graph import Unsupported
 from longlag.engine.plan import make_plan
 from longlag.engine.snapshot import Snapshot
-from longlag.engine.trace import trace
+from longlag.engine.trace import Trace, trace
 from longlag.engine.verify import verify
 
 _MOST_ENTRIES = 64
@@ -57,14 +57,9 @@ def kernel_for(cell: Cell, x: Tensor, state: State) -> tuple[function.Kernel, li
         _entries.move_to_end(key)
         if entry.kernel is None:
             raise Unsupported(entry.refusal)
-        batch = len(x)
+        batch = x.shape[0]
         if batch not in entry.by_batch:
-            try:
-                with _recording():
-                    verify(entry.kernel, cell, snapshot.tensors, batch, state)
-                entry.by_batch[batch] = None
-            except Unsupported as error:
-                entry.by_batch[batch] = str(error)
+            entry.by_batch[batch] = _refusal_at(batch, entry.kernel, cell, snapshot.tensors, state)
     if refusal := entry.by_batch[batch]:
         raise Unsupported(refusal)
     return entry.kernel, snapshot.tensors
@@ -73,18 +68,40 @@ def kernel_for(cell: Cell, x: Tensor, state: State) -> tuple[function.Kernel, li
 def _build(cell: Cell, x: Tensor, state: State) -> _Entry:
     try:
         with _recording():
-            traced = trace(cell, [part.shape[1:] for part in state], x.device)
-        if x.is_cuda:
-            if importlib.util.find_spec("triton") is None:
-                raise Unsupported("GPU kernels need Triton, which is not installed")
-            from longlag.engine.gpu.kernel import GpuKernel
-
-            return _Entry(GpuKernel(traced, x.device, _gpu_precision()))
-        from longlag.engine.cpu.kernel import CpuKernel
-
-        return _Entry(CpuKernel(make_plan(traced)))
+            return _Entry(_back_end(trace(cell, [part.shape[1:] for part in state], x.device), x.device))
     except Unsupported as error:
         return _Entry(refusal=str(error))
+
+
+def _back_end(traced: Trace, device: torch.device) -> function.Kernel:
+    if device.type == "cpu":
+        from longlag.engine.cpu.kernel import CpuKernel
+
+        return CpuKernel(make_plan(traced))
+    if importlib.util.find_spec("triton") is None:
+        raise Unsupported("GPU kernels need Triton, which is not installed")
+    from longlag.engine.gpu.kernel import GpuKernel
+
+    return GpuKernel(traced, device, _gpu_precision())
+
+
+def _refusal_at(
+    batch: int, kernel: function.Kernel, cell: Cell, tensors: list[Tensor], state: State
+) -> str | None:
+    """Compile and run the kernel for the first time at a batch size. A back end may have others to try."""
+    while True:
+        try:
+            with _recording():
+                verify(kernel, cell, tensors, batch, state)
+            return None
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Unsupported as error:
+            refusal = str(error)
+        except Exception as error:
+            refusal = f"its kernel failed on first use: {type(error).__name__}: {error}"
+        if not kernel.fall_back(batch):
+            return refusal
 
 
 def _gpu_precision() -> str:

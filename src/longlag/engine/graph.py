@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from longlag.errors import LonglagError
 
-Indices = NDArray[np.int32]
+Indices = NDArray[np.signedinteger]
 REDUCTIONS = ("sum", "max")
 # The flat vector of constants ends with these two.
 ZERO, UNIT = -1, -2

@@ -14,7 +14,7 @@ class Stage:
 
 
 def schedule(step: Pass) -> list[Stage]:
-    """Products run as early as they can, so that they share stages; the rest as late, so that little waits."""
+    """Products run as early as they can, to share stages; the rest as late, so that little is stored."""
     roots = step.roots()
     nodes = ancestors(roots)
     level: dict[Node, int] = {}

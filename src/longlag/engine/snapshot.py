@@ -1,5 +1,6 @@
 """Everything that a cell's step can read besides its arguments, so that a trace never goes stale."""
 
+import contextlib
 import functools
 import types
 from collections import deque
@@ -29,7 +30,7 @@ class Snapshot:
         self.hooked = any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
         self._containers: list[Any] = []
         self._seen: dict[int, tuple[int, object]] = {}
-        self._facts: list[Hashable] = []
+        self._facts: list[Any] = []
         self._visit(cell, _DEPTH)
         self.key = (self.hooked, *self._facts)
 
@@ -46,7 +47,11 @@ class Snapshot:
             note(self._seen[id(value)][0])
             return
         self._seen[id(value)] = len(self._seen), value
-        if isinstance(value, Tensor):
+        if kind is dict:
+            self._visit_items(value, depth)
+        elif kind is types.FunctionType:
+            self._visit_function(value, depth)
+        elif isinstance(value, Tensor):
             self.tensors.append(value)
             note((value.shape, value.dtype, value.device, value.requires_grad))
         elif isinstance(value, nn.Module):
@@ -68,27 +73,32 @@ class Snapshot:
             note(value)
             for base in _own_classes(value):
                 for name, member in vars(base).items():
-                    if not name.startswith(("__", "_abc_")):
+                    if name[:2] != "__" and name != "_abc_impl":
                         self._visit(member, depth)
-        elif isinstance(value, types.FunctionType):
-            self._visit_function(value, depth)
         else:
             self._visit_object(value, depth)
 
     def _visit_items(self, items: dict[Any, Any], depth: int, skip: frozenset[str] = frozenset()) -> None:
         self._containers.append(items)
+        facts = self._facts
         for name, item in items.items():
-            if name not in skip:
-                self._facts.append(name)
+            if name in skip:
+                continue
+            kind = type(item)
+            if kind in _PLAIN:  # as `_visit` would, which runs on every call of a layer
+                facts += name, kind, item
+            else:
+                facts.append(name)
                 self._visit(item, depth)
-        self._facts.append(None)
+        facts.append(None)
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
         self._facts.append(function.__code__)
         if not depth:
             return
         for variable in function.__closure__ or ():
-            self._visit(getattr(variable, "cell_contents", None), depth - 1)
+            with contextlib.suppress(ValueError):  # not assigned yet
+                self._visit(variable.cell_contents, depth - 1)
         self._visit(function.__defaults__, depth - 1)
         if _is_library(function.__module__):
             return
@@ -125,6 +135,7 @@ def restore(contents: list[tuple[Any, Any]]) -> None:
         (container.update if isinstance(container, dict | set) else container.extend)(copy)
 
 
+@functools.cache
 def _is_library(module: str | None) -> bool:
     """Whether a module is one whose globals no user changes to alter a step."""
     return (module or "").partition(".")[0] in ("torch", "numpy", "math", "builtins", "logging", "typing")

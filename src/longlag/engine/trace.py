@@ -65,7 +65,7 @@ def _trace(
 ) -> Trace:
     constants = ConstantRecorder(tensors)
     rows = Rows(batch, constants)
-    arguments, leaves = [], []
+    arguments, leaves = list[Tensor](), list[Node]()
     for op, shape in [("input", [cell.input_size]), *(("state", shape) for shape in shapes)]:
         tensor = torch.full((batch, *shape), 0.5, dtype=torch.float32, device=device, requires_grad=True)
         leaves.append(Node(op, math.prod(shape), attr=sum(n.width for n in leaves if n.op == op)))
@@ -98,7 +98,9 @@ def _refuse_custom_gradients(results: Sequence[Tensor]) -> None:
     while pending:
         function = pending.pop()
         if isinstance(function, torch.autograd.function.BackwardCFunction):
-            raise Unsupported(f"it uses an autograd.Function with its own gradient, {function.name()}")
+            raise Unsupported(
+                f"it uses an autograd.Function with its own gradient, {type(function).__name__}"
+            )
         if function not in seen:
             seen.add(function)
             pending.extend(parent for parent, _ in function.next_functions)

@@ -24,13 +24,13 @@ class Packer:
 
     def order(self, plan: Plan, device: torch.device) -> Tensor:
         """The indices that `index_select` takes from the flat vector of constants."""
-        indices = np.concatenate(self._blocks)
+        indices = np.concatenate(self._blocks, dtype=np.int32)
         indices[indices < 0] += len(plan.constants.trainable)
         return torch.from_numpy(indices).to(device)
 
 
 class Unpacker:
-    """Gives the flat vector's gradient from a kernel's sums, given blocks of indices and their places there."""
+    """Gives the flat vector's gradient from a kernel's sums, by blocks of indices and their places there."""
 
     def __init__(self, plan: Plan, blocks: list[tuple[Indices, Indices]], device: torch.device) -> None:
         trainable = plan.constants.trainable
@@ -47,10 +47,10 @@ class Unpacker:
             source = inverse
         else:
             self._target = torch.from_numpy(target).to(device)
-        self._source = torch.from_numpy(source.astype(np.int32)).to(device)
+        self.source = torch.from_numpy(source.astype(np.int32)).to(device)
 
-    def __call__(self, sums: Tensor) -> Tensor:
-        taken = sums.view(-1).index_select(0, self._source)
+    def __call__(self, taken: Tensor) -> Tensor:
+        """The gradient, from the sums at `source`."""
         if self._target is None:
             return taken
         flat = taken.new_zeros(self._size)

@@ -7,6 +7,9 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
+# Without reference counts or checks for division by zero, compiled code never calls back into Python.
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+
 
 def compile_source(source: str, machine: Any) -> bytes:
     """The object code of a generated module's `ROUTINES`."""
@@ -19,7 +22,7 @@ def _object_code(routines: Sequence[Callable[..., None]], machine: Any) -> bytes
     modules = []
     for routine in routines:
         signature = numba.void(*[numba.int64] * len(inspect.signature(routine).parameters))
-        compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(routine)
+        compiled = numba.cfunc(signature, **OPTIONS)(routine)
         module = llvm.parse_assembly(compiled.inspect_llvm())
         for value in (*module.functions, *module.global_variables):
             if value.name == compiled.native_name:

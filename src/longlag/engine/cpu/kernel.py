@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from longlag.engine.cpu import buffers, native
+from longlag.engine.cpu.job import GATHER_CHUNK, Gather, Job
 from longlag.engine.cpu.program import Program
-from longlag.engine.cpu.job import Job
 from longlag.engine.plan import Plan
 from longlag.engine.weights import Unpacker
 
@@ -34,6 +34,9 @@ class CpuKernel:
     def source(self, batch: int) -> str:
         return self._source
 
+    def fall_back(self, batch: int) -> bool:
+        return False
+
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
@@ -44,7 +47,7 @@ class CpuKernel:
         each = -(-batch // shares)
         records = each * (time + 1) if keep else 3 * min(each, self._block)
         tape = buffers.empty(shares, records * self._program.tape_width)
-        weights = torch.index_select(flat, 0, self._order, out=buffers.empty(self._order.shape[0]))
+        weights = _gather(flat[None], self._order)
         saved = [tape, weights]
         if lengths is not None:
             saved += [lengths.clone(), lengths.argsort(descending=True, stable=True)]
@@ -64,10 +67,7 @@ class CpuKernel:
         d_first = [buffers.empty(batch, width) for width in plan.state_widths]
         sums = buffers.empty(saved[0].shape[0], self._program.sums_size)
         self._run("backward", saved, d_y, d_x, d_last, d_first, with_input, sums)
-        total, *others = sums.unbind()
-        for other in others:
-            total += other
-        return d_x, d_first, self._unpack(total)
+        return d_x, d_first, self._unpack(_gather(sums, self._unpack.source))
 
     def _run(
         self,
@@ -81,7 +81,8 @@ class CpuKernel:
         sums: Tensor | None,
     ) -> None:
         program = self._program
-        tape, weights, lengths, order = (*saved, None, None)[:4]
+        tape, weights, *padding = saved
+        lengths, order = padding or (None, None)
         shares = tape.shape[0]
         each = -(-source.shape[0] // shares)
         block = -(-each // -(-each // self._block))
@@ -127,8 +128,16 @@ class CpuKernel:
             sums=_address(sums),
             sums_share=program.sums_size,
         )
-        words = array("q", job)
-        native.run(native.routine("run"), words.buffer_info()[0], min(shares, torch.get_num_threads()))
+        native.run("run", job, shares)
+
+
+def _gather(sources: Tensor, index: Tensor) -> Tensor:
+    """`sources.sum(0)[index]` in one pass, on all threads. torch would use one."""
+    (size,) = index.shape
+    out = buffers.empty(size)
+    job = Gather(0, _address(out), _address(sources), _address(index), size, *sources.shape)
+    native.run("gather", job, -(-size // GATHER_CHUNK))
+    return out
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -13,10 +13,11 @@ from numba import njit, types
 from numba.core import cgutils
 
 from longlag.engine.cpu import simd
-from longlag.engine.cpu.job import Job
+from longlag.engine.cpu.compiler import OPTIONS
+from longlag.engine.cpu.job import GATHER_CHUNK, Job
 from longlag.engine.cpu.target import TILE_ROWS, panel_vectors, target
 from longlag.engine.cpu.tiles import panel
-from longlag.engine.cpu.vector import WORD, builtin, call, pointer, set_word, word
+from longlag.engine.cpu.vector import WORD, builtin, call, load, pointer, set_word, store, word
 
 LANES, TILE_VECTORS = target().lanes, target().tile_vectors
 _X86 = target().triple.startswith("x86")
@@ -29,8 +30,8 @@ _JOB = types.NamedUniTuple(types.int64, len(Job._fields), Job)
 def _inner(function: Any) -> Any:
     """Compile once, for integers and jobs, and without the wrappers that Python would call."""
     kinds = tuple(_JOB if name == "job" else types.int64 for name in inspect.signature(function).parameters)
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return njit(kinds, error_model="numpy", **options)(function)
+    options = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return njit(kinds, **options)(function)
 
 
 _panel_vectors = _inner(panel_vectors)
@@ -44,6 +45,11 @@ def _read_job(builder: Any, kind: Any, address: Any) -> Any:
 @builtin(lambda _: types.int64, types.Integer)
 def _take_share(builder: Any, _: Any, address: Any) -> Any:
     return builder.atomic_rmw("add", builder.inttoptr(address, WORD.as_pointer()), WORD(1), "monotonic")
+
+
+@builtin(lambda _: types.int64, types.Integer)
+def _index(builder: Any, _: Any, address: Any) -> Any:
+    return builder.sext(builder.load(pointer(builder, address, simd.INT)), WORD)
 
 
 @builtin(lambda: types.int64)
@@ -78,7 +84,17 @@ def _copy(builder: Any, none: Any, to: Any, source: Any, count: Any) -> Any:
 
 
 def multiply(
-    rows: int, a: int, a_row: int, depth: int, b: int, c: int, c_row: int, vectors: int, add: int, ahead: int, ahead_step: int
+    rows: int,
+    a: int,
+    a_row: int,
+    depth: int,
+    b: int,
+    c: int,
+    c_row: int,
+    vectors: int,
+    add: int,
+    ahead: int,
+    ahead_step: int,
 ) -> None:
     """c = a @ b, or +=, where b is packed panel after panel.
 
@@ -219,4 +235,20 @@ def run(address: int) -> None:
     _set_float_mode(mode)
 
 
-ROUTINES = [multiply, accumulate, run]
+def gather(address: int) -> None:
+    """out[i] is the sum of source[index[i]] over several sources. The arguments are those of `Gather`."""
+    job = address // 4
+    out, source, index, size = word(job, 1), word(job, 2), word(job, 3), word(job, 4)
+    sources, distance = word(job, 5), word(job, 6)
+    start = _take_share(address) * GATHER_CHUNK
+    while start < size:
+        for i in range(start, min(size, start + GATHER_CHUNK)):
+            place = source + _index(index + i)
+            total = load(place, 1)
+            for other in range(1, sources):
+                total = total + load(place + other * distance, 1)
+            store(out + i, total)
+        start = _take_share(address) * GATHER_CHUNK
+
+
+ROUTINES = [multiply, accumulate, run, gather]

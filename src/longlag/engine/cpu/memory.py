@@ -97,7 +97,11 @@ class Memory:
         """Side by side in the work row, or straight in the carried gradient if whole vectors fit there."""
         width = sum(node.width for node in nodes)
         direct = [place for place in self.results.get(nodes[0], []) if place[0] == "leaving"]
-        if direct and len(nodes) == 1 and (width % target().lanes == 0 or width == sum(self.plan.state_widths)):
+        if (
+            direct
+            and len(nodes) == 1
+            and (width % target().lanes == 0 or width == sum(self.plan.state_widths))
+        ):
             self.results[nodes[0]].remove(direct[0])
             start = direct[0]
         else:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,10 @@ def _openmp() -> Any:
     return entry
 
 
-def run(address: int, argument: int, threads: int) -> None:
-    """Call a routine on several threads at once, without the interpreter's lock."""
+def run(name: str, job: tuple[int, ...], shares: int) -> None:
+    """Call a shared routine on a thread of torch's for each share, without the interpreter's lock."""
+    words, address, threads = array("q", job), routine(name), min(shares, torch.get_num_threads())
+    argument = words.buffer_info()[0]
     if threads == 1:
         _Routine(address)(argument)
     elif openmp := _openmp():

@@ -40,7 +40,9 @@ class Program:
         rows, stages = RowWriter(self.source, memory, optional), schedule(memory.step)
         self._fetched = False
         self.source("", "")
-        with self.source.block(f"def backward({job.BACKWARD})" if backward else f"def forward({job.FORWARD})"):
+        with self.source.block(
+            f"def backward({job.BACKWARD})" if backward else f"def forward({job.FORWARD})"
+        ):
             if not backward:
                 rows.copy_input()
             for index, stage in enumerate(stages):

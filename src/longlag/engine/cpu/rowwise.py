@@ -115,7 +115,10 @@ class RowWriter:
         if node not in loop.at_hand:
             loop.at_hand.add(node)
             home = self._memory.home(node)
-            loop.lines += [f"{self._name(node)} = fn.load({self._at(home, 'j')}, {loop.lanes})", *self._fetch(home)]
+            loop.lines += [
+                f"{self._name(node)} = fn.load({self._at(home, 'j')}, {loop.lanes})",
+                *self._fetch(home),
+            ]
         return self._name(node)
 
     def _fetch(self, place: Place) -> list[str]:

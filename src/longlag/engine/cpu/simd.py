@@ -101,7 +101,7 @@ def splat(builder: Any, scalar: Any, count: int) -> Any:
 
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
 
 
 _EXPM1 = _fit(lambda r: sum(r**k / math.factorial(k + 2) for k in range(12)), -0.3466, 0.3466, 4)

@@ -29,7 +29,7 @@ class Target:
 
 
 def panel_vectors(left: int, most: int) -> int:
-    """The next panel's width. The last two share what is left, since a single vector cannot fill the units."""
+    """The next panel's width. The last two share what is left, as one vector cannot fill the units."""
     return left if left <= most else min(most, (left + 1) // 2)
 
 

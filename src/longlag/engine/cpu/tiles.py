@@ -51,7 +51,9 @@ def _tile(builder: Any, p: _Panel, index: Any, height: int, width: int) -> None:
     def at(base: Any, *steps: tuple[Any, Any], kind: Any = vector) -> Any:
         place = pointer(builder, base, FLOAT)
         for count, stride in steps:
-            place = builder.gep(place, [builder.mul(WORD(count) if isinstance(count, int) else count, stride)])
+            place = builder.gep(
+                place, [builder.mul(WORD(count) if isinstance(count, int) else count, stride)]
+            )
         return builder.bitcast(place, kind.as_pointer())
 
     first = builder.mul(index, WORD(TILE_ROWS))

@@ -165,8 +165,7 @@ def set_word(builder: Any, kind: Any, table: Any, index: Any, value: Any) -> Any
     return kind(None)
 
 
-@intrinsic
-def call(_: Any, routine: Any, args: Any) -> Any:
+def _call(_: Any, routine: Any, args: Any) -> Any:
     """Call compiled code at an address, with a tuple of integers."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -175,3 +174,6 @@ def call(_: Any, routine: Any, args: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64, types.UniTuple(types.int64, len(args))), emit
+
+
+call: Any = intrinsic(_call)

@@ -16,7 +16,7 @@ from longlag.engine.eager import live_steps
 from longlag.engine.gpu import language
 from longlag.engine.gpu.program import Card, Layout, Program, layouts
 from longlag.engine.gpu.tiles import COUNTERS, Tiles
-from longlag.engine.graph import Unsupported, ancestors
+from longlag.engine.graph import ancestors
 from longlag.engine.plan import Plan, aligned, make_plan
 from longlag.engine.trace import Trace
 from longlag.engine.weights import Packer, Unpacker
@@ -42,22 +42,31 @@ class _Loaded:
     def __init__(self, plan: Plan, layout: Layout, card: Card, device: torch.device) -> None:
         self.program = program = Program(plan, layout)
         self._card, self._kernels = card, load(program.source)
-        self._weights, self._matrices = program.weights.order(plan, device), program.matrices.order(plan, device)
+        self._weights, self._matrices = (
+            program.weights.order(plan, device),
+            program.matrices.order(plan, device),
+        )
 
     def pack(self, flat: Tensor) -> tuple[Tensor, Tensor | None]:
         layout, matrices = self.program.layout, None
         if isinstance(layout, Tiles):
             size = self._matrices.shape[0]
             matrices = flat.new_empty(size)
-            language.gather_rounded[(-(-size // 1024),)](flat, self._matrices, matrices, size, layout.precision)
+            language.gather_rounded[(-(-size // 1024),)](
+                flat, self._matrices, matrices, size, layout.precision
+            )
         return flat.index_select(0, self._weights), matrices
 
-    def launch(self, backward: bool, tensors: Sequence[Any], lengths: Tensor | None, rest: Sequence[Any], batch: int) -> None:
+    def launch(
+        self, backward: bool, tensors: Sequence[Any], lengths: Tensor | None, rest: Sequence[Any], batch: int
+    ) -> None:
         layout, work = self.program.layout, None
         grid, options = (batch, 1), {"num_warps": layout.warps, "num_stages": 1}
         if isinstance(layout, Tiles):
             groups = min(-(-batch // layout.samples), max(1, self._card.multiprocessors // layout.programs))
-            work = tensors[0].new_zeros(groups, COUNTERS + 2 * layout.samples * self.program.work_widths[backward])
+            work = tensors[0].new_zeros(
+                groups, COUNTERS + 2 * layout.samples * self.program.work_widths[backward]
+            )
             grid = (layout.programs, groups)
             options["launch_cooperative_grid"] = layout.programs > 1
         else:
@@ -102,16 +111,21 @@ class GpuKernel:
         with torch.cuda.device_of(x):
             raw, projection = None, None
             if self._projection is not None:
-                raw = x if lengths is None else x.where(live_steps(lengths, time)[..., None], 0)
+                live = live_steps(lengths, time)
+                raw = x if live is None else x.where(live[..., None], 0)
                 projection = flat.index_select(0, self._projection).view(x.shape[2], -1)
                 with self._matmul_precision():
                     x = torch.cat([raw @ projection, raw], 2) if plan.keeps_input else raw @ projection
             y, last = new(batch, time, plan.output_width), [x.new_empty(part.shape) for part in state]
             tape = new(time if keep else _RING, batch, plan.tape_width)
             weights, matrices = loaded.pack(flat)
-            parts = [part for pair in zip(state, last, strict=True) for part in (pair[0].contiguous(), pair[1])]
+            parts = [
+                part for pair in zip(state, last, strict=True) for part in (pair[0].contiguous(), pair[1])
+            ]
             numbers = *x.stride()[:2], batch, time, -1 if keep else _RING - 1
-            loaded.launch(False, (x, y, tape, None, None, weights, matrices), lengths, (*parts, *numbers), batch)
+            loaded.launch(
+                False, (x, y, tape, None, None, weights, matrices), lengths, (*parts, *numbers), batch
+            )
         inputs = x if raw is not None and self._reads_input else None
         return y, last, [tape, weights, matrices, lengths, inputs, raw, projection]
 
@@ -125,25 +139,37 @@ class GpuKernel:
         if with_input or raw is not None:
             d_x = (tape.new_zeros if self._input_gaps else new)(batch, time, plan.input_width)
         d_first = [tape.new_empty(batch, width) for width in plan.state_widths]
-        parts = [p for d, out in zip(d_last, d_first, strict=True) for p in (d if d is None else d.contiguous(), out)]
+        parts = [
+            p
+            for d, out in zip(d_last, d_first, strict=True)
+            for p in (d if d is None else d.contiguous(), out)
+        ]
         tensors = d_y, d_x, tape, kept, inputs, weights, matrices
-        self._loaded(batch).launch(True, tensors, lengths, (*parts, *d_y.stride()[:2], batch, time, -1), batch)
+        self._loaded(batch).launch(
+            True, tensors, lengths, (*parts, *d_y.stride()[:2], batch, time, -1), batch
+        )
         with self._matmul_precision():
             sums = tape.view(time * batch, -1)[:, self._operands].T @ kept.view(time * batch, -1)
             if d_x is not None and raw is not None:
-                d_projected, d_raw = d_x.split([projection.shape[1], plan.input_width - projection.shape[1]], 2)
+                d_projected, d_raw = d_x.split(
+                    [projection.shape[1], plan.input_width - projection.shape[1]], 2
+                )
                 d_projection = raw.flatten(0, 1).T @ d_projected.flatten(0, 1)
                 sums = torch.cat([sums.view(-1), d_projection.view(-1)])
                 d_x = d_projected @ projection.T if with_input else None
                 if d_x is not None and plan.keeps_input:
                     d_x += d_raw
-        return d_x, d_first, self._unpack(sums) if sums.numel() else tape.new_zeros(len(plan.constants.trainable))
+        return (
+            d_x,
+            d_first,
+            self._unpack(sums.view(-1).index_select(0, self._unpack.source))
+            if sums.numel()
+            else tape.new_zeros(len(plan.constants.trainable)),
+        )
 
-    def reject(self, batch: int, error: Exception) -> None:
-        """Give up the layout that failed at this batch size, for the next best."""
-        self._by_batch[batch].pop(0)
-        if not self._by_batch[batch]:
-            raise Unsupported(f"no kernel for it fits this GPU: {error}") from error
+    def fall_back(self, batch: int) -> bool:
+        del self._by_batch.setdefault(batch, [])[:1]
+        return bool(self._by_batch[batch])
 
     def _loaded(self, batch: int) -> _Loaded:
         if batch not in self._by_batch:

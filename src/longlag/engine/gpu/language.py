@@ -93,7 +93,14 @@ def declare(size: tl.constexpr):
 @triton.jit
 def put(place, x, mask, shared: tl.constexpr):
     if shared:
-        tl.inline_asm_elementwise("{.reg .pred p; .reg .b32 a; setp.ne.b32 p, $3, 0; mov.b32 a, longlag_work; add.s32 a, a, $1; @p st.shared.f32 [a], $2;}", "=r,r,f,r", [place * 4, x, mask.to(tl.int32)], tl.int32, False, 1)
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; .reg .b32 a; setp.ne.b32 p, $3, 0; mov.b32 a, longlag_work; add.s32 a, a, $1; @p st.shared.f32 [a], $2;}",
+            "=r,r,f,r",
+            [place * 4, x, mask.to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
     else:
         tl.store(place, x, mask)
 
@@ -101,7 +108,14 @@ def put(place, x, mask, shared: tl.constexpr):
 @triton.jit
 def get(place, shared: tl.constexpr):
     if shared:
-        x = tl.inline_asm_elementwise("{.reg .b32 a; mov.b32 a, longlag_work; add.s32 a, a, $4; ld.shared.v4.f32 {$0, $1, $2, $3}, [a];}", "=f,=f,=f,=f,r,r,r,r", [place * 4], tl.float32, False, 4)
+        x = tl.inline_asm_elementwise(
+            "{.reg .b32 a; mov.b32 a, longlag_work; add.s32 a, a, $4; ld.shared.v4.f32 {$0, $1, $2, $3}, [a];}",
+            "=f,=f,=f,=f,r,r,r,r",
+            [place * 4],
+            tl.float32,
+            False,
+            4,
+        )
     else:
         x = tl.load(place)
     return x
@@ -109,7 +123,7 @@ def get(place, shared: tl.constexpr):
 
 @triton.jit
 def rounded(x: tl.tensor, precision: tl.constexpr) -> tl.tensor:
-    """The nearest tf32. Tensor cores would cut the rest off, which shrinks a gradient a little at every step."""
+    """The nearest tf32. Tensor cores would cut the rest off, and so shrink a gradient at every step."""
     if precision == "tf32":
         bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
         x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
@@ -142,7 +156,9 @@ def wait(counter: tl.tensor, arrivals: tl.tensor, programs: tl.constexpr) -> Non
 
 
 @triton.jit
-def gather_rounded(flat: tl.tensor, order: tl.tensor, out: tl.tensor, size: int, precision: tl.constexpr) -> None:
+def gather_rounded(
+    flat: tl.tensor, order: tl.tensor, out: tl.tensor, size: int, precision: tl.constexpr
+) -> None:
     i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     values = tl.load(flat + tl.load(order + i, i < size, 0))
     tl.store(out + i, rounded(values, precision), i < size)

@@ -33,7 +33,10 @@ def layouts(plan: Plan, batch: int, card: Card, precision: str) -> list[Layout]:
         programs = -(-width // max(columns, power_of_two(-(-width // card.multiprocessors))))
         if programs * -(-batch // samples) <= card.multiprocessors:
             break
-    return [Tiles(warps, samples, programs, precision, shared_floats=floats), Tiles(8, 16, 1, precision, stages=1, shared_floats=floats)]
+    return [
+        Tiles(warps, samples, programs, precision, shared_floats=floats),
+        Tiles(8, 16, 1, precision, stages=1, shared_floats=floats),
+    ]
 
 
 class Program:
@@ -50,5 +53,10 @@ class Program:
             writer.write_kernel()
             self.work_widths.append(writer.work_width)
         source("", "", "INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)")
-        source(*(f"{name}_WORK = tl.constexpr({width})" for name, width in zip(("FORWARD", "BACKWARD"), self.work_widths, strict=True)))
+        source(
+            *(
+                f"{name}_WORK = tl.constexpr({width})"
+                for name, width in zip(("FORWARD", "BACKWARD"), self.work_widths, strict=True)
+            )
+        )
         self.source = str(source)

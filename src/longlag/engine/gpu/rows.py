@@ -76,7 +76,9 @@ class RowsWriter(Writer):
             self.write(f"fn.declare({4 * total})")
         for start in range(0, total, 32 * self.layout.warps):
             index = f"({start} + tl.arange(0, {32 * self.layout.warps}))"
-            self.write(f"fn.put({self._base()} + {index}, tl.zeros(({32 * self.layout.warps},), tl.float32), {index} < {total}, {self.layout.shared})")
+            self.write(
+                f"fn.put({self._base()} + {index}, tl.zeros(({32 * self.layout.warps},), tl.float32), {index} < {total}, {self.layout.shared})"
+            )
         self.write("tl.debug_barrier()")
         self.write_sequence()
 
@@ -85,7 +87,11 @@ class RowsWriter(Writer):
 
     def write_lookahead(self) -> None:
         super().write_lookahead()
-        far = f"tl.maximum(u - {_PREFETCH_STEPS}, 0)" if self.backward else f"tl.minimum(u + {_PREFETCH_STEPS}, time - 1)"
+        far = (
+            f"tl.maximum(u - {_PREFETCH_STEPS}, 0)"
+            if self.backward
+            else f"tl.minimum(u + {_PREFETCH_STEPS}, time - 1)"
+        )
         for node in self._streams if self.layout.prefetch else []:
             columns = f"tl.minimum(c{node.width}, {node.width - 1})"
             self.write(f"fn.prefetch({self.stream_place(node, far)} + {columns}, INTERPRETED)")
@@ -97,7 +103,9 @@ class RowsWriter(Writer):
         for (stage, arg), home in self._homes.items():
             if stage == id(nodes):
                 with write.block(self.guard(arg)):
-                    write(f"fn.put(half + {home} + c{arg.width}, {self.name(arg)}, {self.owns(arg.width)}, {self.layout.shared})")
+                    write(
+                        f"fn.put(half + {home} + c{arg.width}, {self.name(arg)}, {self.owns(arg.width)}, {self.layout.shared})"
+                    )
         if any(group.chunks for group in groups):
             write("tl.debug_barrier()")
         for group in groups:
@@ -107,15 +115,17 @@ class RowsWriter(Writer):
             if node.op != "product":
                 (arg,) = node.args
                 with write.block(self.guard(node)):
-                    write(f"{self.name(node)} = fn.row_{node.op}({self.name(arg)}, {self.owns(arg.width) or 'c1 == 0'})")
+                    write(
+                        f"{self.name(node)} = fn.row_{node.op}({self.name(arg)}, {self.owns(arg.width) or 'c1 == 0'})"
+                    )
 
     def _load_matrices(self, nodes: Sequence[Node]) -> list[_Group]:
         """Lay out a stage's operands and load its weights, as `[thread, chunk, 4]` for each output."""
         members: dict[tuple[bool, int, tuple[Node, ...]], list[Node]] = defaultdict(list)
         for node in nodes:
             if node.op == "product":
-                operands = sorted({arg for arg in node.args if arg.width > 1}, key=lambda arg: arg.serial)
-                members[node in self.optional, node.width, tuple(operands)].append(node)
+                wide = sorted({arg for arg in node.args if arg.width > 1}, key=lambda arg: arg.serial)
+                members[node in self.optional, node.width, tuple(wide)].append(node)
         groups, end = [], self.work_width
         for (_, width, operands), products in members.items():
             for arg in operands:
@@ -139,7 +149,9 @@ class RowsWriter(Writer):
         """More outputs a thread mean fewer operands to read, but more sums to pass between threads."""
         repeats = self.repeats(width)
         choices = [n for n in (1, 2, 4, 8) if n == 1 or n <= min(32 // repeats, self.layout.most_outputs)]
-        return min(choices, key=lambda n: depth / (repeats * n) + 2 * products * n * ((repeats * n).bit_length() - 1))
+        return min(
+            choices, key=lambda n: depth / (repeats * n) + 2 * products * n * ((repeats * n).bit_length() - 1)
+        )
 
     def _load_product(self, node: Node, group: _Group, homes: dict[Node, int]) -> None:
         size, name = self.size(node.width), self.name(node)
@@ -155,17 +167,23 @@ class RowsWriter(Writer):
             layers[layer][homes[arg] - group.start :][: arg.width, : node.width] = matrix
         for layer, matrix in enumerate(layers):
             # [chunk, lane, 4, column group, output] to [output, chunk, column group, lane, 4]
-            packed = matrix.reshape(sum(group.chunks), group.lanes, 4, -1, group.outputs).transpose(4, 0, 3, 1, 2)
+            packed = matrix.reshape(sum(group.chunks), group.lanes, 4, -1, group.outputs).transpose(
+                4, 0, 3, 1, 2
+            )
             for output, block in enumerate(packed):
                 start = self.weights.add(block)
                 for chunk in group.chunks:
-                    self.write(f"{name}_w{layer}_{output}_{chunk} = tl.load(weights + {start} + fn.quads({size}, {size}, {chunk}))")
+                    self.write(
+                        f"{name}_w{layer}_{output}_{chunk} = tl.load(weights + {start} + fn.quads({size}, {size}, {chunk}))"
+                    )
                     start += 4 * size * chunk
 
     def _write_products(self, group: _Group) -> None:
         width, start = group.nodes[0].width, group.start
         for chunk in group.chunks:
-            self.write(f"a{self.name(group.nodes[0])}_{chunk} = fn.get(half + {start} + fn.quads({self.size(width)}, {group.lanes}, {chunk}), {self.layout.shared})")
+            self.write(
+                f"a{self.name(group.nodes[0])}_{chunk} = fn.get(half + {start} + fn.quads({self.size(width)}, {group.lanes}, {chunk}), {self.layout.shared})"
+            )
             start += 4 * group.lanes * chunk
         for node in group.nodes:
             name, total = self.name(node), None
@@ -177,9 +195,22 @@ class RowsWriter(Writer):
                     for chunk in group.chunks
                 ]
                 own = f"tl.sum({' + '.join(parts)}, 1)"
-                shared = f"tl.sum({own}, 0, keep_dims=True)" if width == 1 else f"fn.lane_sum({own}, {group.lanes})"
-                self.write(f"{name} = " + (f"tl.where(c{width} % {group.outputs} == {output}, {shared}, {name})" if output else shared))
+                shared = (
+                    f"tl.sum({own}, 0, keep_dims=True)"
+                    if width == 1
+                    else f"fn.lane_sum({own}, {group.lanes})"
+                )
+                self.write(
+                    f"{name} = "
+                    + (
+                        f"tl.where(c{width} % {group.outputs} == {output}, {shared}, {name})"
+                        if output
+                        else shared
+                    )
+                )
                 total = name
-            scalars = [f"{name}_b{index} * {self.name(arg)}" for index, arg in enumerate(node.args) if arg.width == 1]
+            scalars = [
+                f"{name}_b{index} * {self.name(arg)}" for index, arg in enumerate(node.args) if arg.width == 1
+            ]
             if scalars:
                 self.write(f"{name} = {' + '.join(filter(None, [total, *scalars]))}")

@@ -65,7 +65,9 @@ class TilesWriter(Writer):
             f"rows = own + {COUNTERS} + tl.arange(0, {samples})[:, None] * {width}",
         )
         self._half = f"half = rows + turn * ({samples} * {width})"
-        with write.block(f"for tile in range(tl.program_id(1), tl.cdiv(batch, {samples}), tl.num_programs(1))"):
+        with write.block(
+            f"for tile in range(tl.program_id(1), tl.cdiv(batch, {samples}), tl.num_programs(1))"
+        ):
             write(f"b = (tile * {samples} + tl.arange(0, {samples})[:, None]).to(tl.int64)")
             write("length = tl.where(b < batch, time, 0)")
             with write.block("if lengths is not None"):
@@ -111,9 +113,16 @@ class TilesWriter(Writer):
         for arg in node.args:
             if arg.width > 1 and arg not in homes:
                 # Products read whole chunks without a mask. What lies past the row stays zero.
-                homes[arg] = self._allocate(aligned(arg.width, min(self.layout.depth, power_of_two(arg.width))))
-                mask, value = self.columns(arg.width)[1], f"fn.rounded({self.name(arg)}, '{self.layout.precision}')"
-                self.write(f"tl.store(half + {homes[arg]} + c{arg.width}, {value}{f', {mask}' if mask else ''})")
+                homes[arg] = self._allocate(
+                    aligned(arg.width, min(self.layout.depth, power_of_two(arg.width)))
+                )
+                mask, value = (
+                    self.columns(arg.width)[1],
+                    f"fn.rounded({self.name(arg)}, '{self.layout.precision}')",
+                )
+                self.write(
+                    f"tl.store(half + {homes[arg]} + c{arg.width}, {value}{f', {mask}' if mask else ''})"
+                )
 
     def _write_products(self, products: Sequence[Node], homes: dict[Node, int]) -> None:
         """One loop for all operands of a width, with a sum for each term, so that the tensor cores stay busy."""
@@ -127,25 +136,44 @@ class TilesWriter(Writer):
                     parts[node].append(f"{name} * {self.name(arg)}")
                 else:
                     by_width[arg.width].append((name, node, arg, matrix))
-                    parts[node].append(f"fn.row_sum({name}, tl.arange(0, 16)[None, :] == 0)" if node.width == 1 else name)
+                    parts[node].append(
+                        f"fn.row_sum({name}, tl.arange(0, 16)[None, :] == 0)" if node.width == 1 else name
+                    )
         for width, members in sorted(by_width.items()):
             operands = list(dict.fromkeys(arg for _, _, arg, _ in members))
             shares = [max(16, self.share(node.width)) for _, node, _, _ in members]
             chunk = max(16, min(self.layout.depth, power_of_two(width)))
-            while chunk > 16 and self.layout.stages * chunk * (samples * len(operands) + sum(shares)) > self.layout.shared_floats:
+            while (
+                chunk > 16
+                and self.layout.stages * chunk * (samples * len(operands) + sum(shares))
+                > self.layout.shared_floats
+            ):
                 chunk //= 2
             depth = aligned(width, chunk)
-            write(*(f"{name} = tl.zeros(({samples}, {n}), tl.float32)" for (name, *_), n in zip(members, shares, strict=True)))
+            write(
+                *(
+                    f"{name} = tl.zeros(({samples}, {n}), tl.float32)"
+                    for (name, *_), n in zip(members, shares, strict=True)
+                )
+            )
             with write.block(f"for k in tl.range(0, {depth}, {chunk}, num_stages={self.layout.stages})"):
                 write(f"ks = k + tl.arange(0, {chunk})")
                 for arg in operands:
-                    write(f"{self.name(arg)}_all = tl.load(half + {homes[arg]} + ks[None, :], cache_modifier='.cg')")
+                    write(
+                        f"{self.name(arg)}_all = tl.load(half + {homes[arg]} + ks[None, :], cache_modifier='.cg')"
+                    )
                 for (name, node, arg, matrix), share in zip(members, shares, strict=True):
                     count = share * (1 if node.width == 1 else self.layout.programs)
-                    padded = np.pad(matrix.T, ((0, count - node.width), (0, depth - width)), constant_values=ZERO)
+                    padded = np.pad(
+                        matrix.T, ((0, count - node.width), (0, depth - width)), constant_values=ZERO
+                    )
                     own = "tl.arange(0, 16)[None, :]" if node.width == 1 else f"c{node.width}"
-                    weights = f"tl.load(matrices + {self.matrices.add(padded)} + {own} * {depth} + ks[:, None])"
-                    write(f"{name} = tl.dot({self.name(arg)}_all, {weights}, {name}, '{self.layout.precision}')")
+                    weights = (
+                        f"tl.load(matrices + {self.matrices.add(padded)} + {own} * {depth} + ks[:, None])"
+                    )
+                    write(
+                        f"{name} = tl.dot({self.name(arg)}_all, {weights}, {name}, '{self.layout.precision}')"
+                    )
         write(*(f"{self.name(node)} = {' + '.join(addends)}" for node, addends in parts.items()))
 
     def _allocate(self, width: int) -> int:

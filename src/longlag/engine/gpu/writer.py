@@ -11,7 +11,12 @@ from longlag.engine.schedule import Stage, for_input_only, schedule
 from longlag.engine.text import Source, expression, plus
 from longlag.engine.weights import Packer
 
-HEADER = ("import triton", "import triton.language as tl", "", "from longlag.engine.gpu import language as fn")
+HEADER = (
+    "import triton",
+    "import triton.language as tl",
+    "",
+    "from longlag.engine.gpu import language as fn",
+)
 # `source` is the input, or backward the output's gradient; `result` the output, or the input's gradient.
 # `ring` masks the tape's time index, so that a pass without gradients reuses a few records.
 _TENSORS = "source, result, tape, kept, inputs, weights, matrices, work, lengths"
@@ -30,7 +35,13 @@ class Writer(ABC):
     """The mask of samples that take a step, where a program has several."""
 
     def __init__(self, plan: Plan, backward: bool, write: Source, weights: Packer, matrices: Packer) -> None:
-        self.plan, self.backward, self.write, self.weights, self.matrices = plan, backward, write, weights, matrices
+        self.plan, self.backward, self.write, self.weights, self.matrices = (
+            plan,
+            backward,
+            write,
+            weights,
+            matrices,
+        )
         self.step = plan.backward if backward else plan.forward
         self.stages = schedule(self.step)
         self.nodes = ancestors([*self.step.roots(), *([] if backward else [ONE])])
@@ -42,8 +53,8 @@ class Writer(ABC):
             for column, node in placed:
                 self._stores[node].append((row, column))
         for node in self.nodes:
-            if not backward and (column := self._taped(node)) is not None:
-                self._stores[node].append(("tape", column))
+            if not backward and (taped := self._taped(node)) is not None:
+                self._stores[node].append(("tape", taped))
         self._streams = [node for node in self.nodes if self._stream(node)]
 
     @abstractmethod
@@ -106,7 +117,9 @@ class Writer(ABC):
                 write(f"s{column} = " + (f"tl.where({self.live}, {new}, s{column})" if self.live else new))
         for column, node in carried:
             part, place = self._state_place(column, node.width)
-            write(f"tl.store(end{part} + {place}, s{column}{self._mask('b < batch', node.width, store=True)})")
+            write(
+                f"tl.store(end{part} + {place}, s{column}{self._mask('b < batch', node.width, store=True)})"
+            )
 
     def looks_ahead_later(self) -> bool:
         """Whether `write_mixed` calls `write_lookahead` itself."""
@@ -145,14 +158,17 @@ class Writer(ABC):
             module = "tl" if node.op in _BUILT_IN else "fn"
             spread = f"tl.broadcast_to({args[0]}, {self.shape(node.width)})"
             with self.write.block(self.guard(node)):
-                self.write(f"{self.name(node)} = {spread if node.op == 'spread' else expression(node.op, args, module)}")
+                self.write(
+                    f"{self.name(node)} = {spread if node.op == 'spread' else expression(node.op, args, module)}"
+                )
         # Leaves are stored late, to keep them out of the way of the first products.
         leaves = [node for node in self._stores if not node.args] if stage is self.stages[-1] else []
         for node in (*stage.mixed, *stage.elementwise, *leaves):
             for row, column in self._stores.get(node, []):
                 place = plus(self._row(row, "t"), column, f"c{node.width}")
                 with self.write.block("if result is not None" if self.backward and row == "result" else None):
-                    self.write(f"tl.store({place}, {self.name(node)}{self._mask(self.live, node.width, store=True)})")
+                    mask = self._mask(self.live, node.width, store=True)
+                    self.write(f"tl.store({place}, {self.name(node)}{mask})")
 
     def _taped(self, node: Node) -> int | None:
         """A leaf's column on the tape, if the backward pass or a weight's gradient reads it there."""

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from engine_cells import Projected, Written, stock_cell
+from torch import nn
+
+import longlag
+from longlag import LonglagError, Recurrent, Stack
+
+
+@pytest.mark.parametrize("engine", ["eager", "auto"])
+def test_padding_equals_running_each_sample_alone(engine):
+    torch.manual_seed(0)
+    model = Stack([Recurrent(Projected(), engine), Recurrent(stock_cell("gru", 8), engine)])
+    x, lengths = torch.randn(4, 6, 5), [5, 0, 2, 5]
+    for row, length in enumerate(lengths):
+        x[row, length:] = torch.nan
+    y, state = model(x, lengths=lengths)
+    gradients = torch.autograd.grad(y.square().sum(), list(model.parameters()))
+    loss = 0
+    for row, length in enumerate(lengths):
+        alone, last = model(x[row : row + 1, :length])
+        loss = loss + alone.square().sum()
+        torch.testing.assert_close(y[row, :length], alone[0])
+        torch.testing.assert_close([tuple(part[row : row + 1] for part in parts) for parts in state], last)
+        assert not y[row, length:].any()
+    torch.testing.assert_close(gradients, torch.autograd.grad(loss, list(model.parameters())))
+
+
+def test_padding_cannot_poison_a_cell_that_is_undefined_at_zero():
+    layer = Recurrent(Written(lambda s, x, h: s.w(x.log()) + s.u(h).tanh()), "eager")
+    x = torch.rand(2, 4, 3) + 0.1
+    x[1, 2:] = 0
+    layer(x, lengths=[4, 2])[0].sum().backward()
+    assert layer.cell.w.weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m(torch.zeros(2, 3)), r"\[batch, time, 3\], got a tensor of shape \[2, 3\]"),
+        (lambda m: m(torch.zeros(2, 4, 5)), r"\[batch, time, 3\]"),
+        (lambda m: m(torch.zeros(2, 4, 3, dtype=torch.long)), "Embed"),
+        (lambda m: m(torch.zeros(2, 4, 3), torch.zeros(2, 19)), r"one tensor for each of \('h', 'c'\)"),
+        (
+            lambda m: m(torch.zeros(2, 4, 3), (torch.zeros(2, 19), torch.zeros(1, 19))),
+            r"'c' of shape \[2, 19\]",
+        ),
+        (lambda m: m(torch.zeros(2, 4, 3), lengths=[1]), "2 integer lengths"),
+        (lambda m: m(torch.zeros(2, 4, 3), lengths=[1, 5]), "between 0 and 4"),
+        (lambda m: m(torch.zeros(2, 4, 3), lengths=[1.0, 2.0]), "integer lengths"),
+        (lambda m: Stack([m, m]), "Layer 1 takes 3 inputs, but the one below gives 19"),
+        (lambda m: Recurrent(m.cell, "fast"), "auto, eager, fused"),
+    ],
+)
+def test_a_bad_call_names_its_cause(call, message):
+    with pytest.raises(LonglagError, match=message):
+        call(Recurrent(stock_cell("lstm")))
+
+
+@pytest.mark.parametrize("engine", ["eager", "auto", "fused"])
+def test_a_step_of_the_wrong_shape_is_one_error_and_no_warning(engine, recwarn):
+    with pytest.raises(LonglagError, match=r"must keep the shape of state 's0'.*12\], got .*5\]"):
+        Recurrent(Written(lambda s, x, h: h[:, :5]), engine)(torch.zeros(2, 4, 3))
+    assert not recwarn
+
+
+def test_from_torch_keeps_dropout_dtype_mode_and_absent_biases():
+    theirs = nn.RNN(3, 7, 2, "relu", bias=False, batch_first=True, dropout=0.25).double().eval()
+    theirs.weight_hh_l1.requires_grad_(False)
+    stream = torch.get_rng_state()
+    ours = longlag.from_torch(theirs, "eager")
+    assert torch.equal(stream, torch.get_rng_state())
+    x = torch.randn(2, 5, 3, dtype=torch.float64)
+    torch.testing.assert_close(ours(x)[0], theirs(x)[0])
+    assert ours.dropout == 0.25
+    assert sum(p.requires_grad for p in ours.parameters()) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_first": False}, "time-first"),
+        ({"bidirectional": True}, "bidirectional"),
+        ({"proj_size": 2}, "projection"),
+    ],
+)
+def test_from_torch_refuses_what_it_cannot_keep(options, message):
+    with pytest.raises(LonglagError, match=message):
+        longlag.from_torch(nn.LSTM(3, 4, **{"batch_first": True} | options))
