@@ -13,7 +13,7 @@ model:
 training:
   stop_after_solved: 0
 trainer:
-  max_steps: 600
+  max_steps: 800
   val_check_interval: 50
 
 hydra:

@@ -22,8 +22,8 @@ def prepare_worker(runtime: HydraConf) -> dict[str, Any]:
         import joblib
 
         workers = joblib.effective_n_jobs(launcher.n_jobs)
-        if multiprocessing.parent_process() is not None:
-            _end_with_parent()
+        if parent := multiprocessing.parent_process():
+            _end_with(parent.pid)
             return {"threads": max(joblib.cpu_count() // workers, 1), "bar": False}
     return {}
 
@@ -43,9 +43,8 @@ def _allow_late_requeue() -> None:
 
 
 @cache
-def _end_with_parent() -> None:
+def _end_with(parent: int) -> None:
     """After a kill -9 of the sweep, a worker would train on and keep its run locked."""
-    parent = os.getppid()
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -137,10 +137,11 @@ def make_trainer(config: Config, **arguments: Any) -> pl.Trainer:
     """A Trainer for one endless epoch. Logging, checkpoints and the progress bar are left to callbacks."""
     plugins: list[Any] = [CheckpointFiles()]
     # A job of a Slurm array is a run of its own, and submitit does the requeueing.
-    if not config.trainer.distributed:
-        plugins.append(LightningEnvironment())
-    elif SLURMEnvironment.detect():
-        plugins.append(SLURMEnvironment(auto_requeue=False))
+    with _quiet():
+        if not config.trainer.distributed:
+            plugins.append(LightningEnvironment())
+        elif SLURMEnvironment.detect():
+            plugins.append(SLURMEnvironment(auto_requeue=False))
     options = config.trainer.model_dump(exclude=OWN_OPTIONS) | {
         "max_epochs": -1,
         "check_val_every_n_epoch": None,
