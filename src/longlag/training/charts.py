@@ -50,7 +50,7 @@ def _largest_part(profile: pa.Table) -> np.ndarray:
 
 
 def chart(lines: dict[str, pa.Table], x: str, y: str, title: str) -> Any:
-    rows = []
+    rows: list[Any] = []
     for name, table in lines.items():
         points = list(zip(table[x].to_pylist(), table[y].to_pylist(), strict=True))
         points = [point for point in points if math.isfinite(point[1])]

@@ -161,4 +161,4 @@ def _joined(group: list[Batch]) -> Batch:
     if len(group) == 1:
         return group[0]
     columns: Iterable[Any] = zip(*group, strict=True)
-    return Batch(*(torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in columns))
+    return Batch._make(torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in columns)

@@ -142,7 +142,7 @@ def make_trainer(config: Config, **arguments: Any) -> pl.Trainer:
             plugins.append(LightningEnvironment())
         elif SLURMEnvironment.detect():
             plugins.append(SLURMEnvironment(auto_requeue=False))
-    options = config.trainer.model_dump(exclude=OWN_OPTIONS) | {
+    options: dict[str, Any] = config.trainer.model_dump(exclude=OWN_OPTIONS) | {
         "max_epochs": -1,
         "check_val_every_n_epoch": None,
         "logger": False,

@@ -40,7 +40,7 @@ class SequenceModule(FewHooks, pl.LightningModule):
         self.window: dict[str, list[Tensor]] = defaultdict(list)
         self.results: dict[str, float] = {}
         self.carried: list[State] | None = None
-        self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._trained: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         self._without_noise: list[Tensor] = []
         self._scores: dict[str, Scores] = {}
         self._evaluation_state: list[State] | None = None

@@ -26,6 +26,7 @@ class Tracker:
 
     def __init__(self, config: Config, history: History, group: str | None) -> None:
         self.config, self.history, self.group = config, history, group
+        self._broken = False
         self._start()
 
     def send(self) -> None:
