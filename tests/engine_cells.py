@@ -102,7 +102,23 @@ def _weights_alone(s, x, h):
     return h + torch.exp(-s.p) * s.p.mean() * torch.tanh(s.w(x) + (skew @ h.T).T + h @ s.r.weight)
 
 
+def _indexed(s, x, h):
+    z = s.w(x) + s.u(h[:, s.order])
+    gate = z.softmax(1).cumsum(1)
+    gate[gate > 0.6] = 0.6
+    out = torch.zeros(len(x), 12, dtype=x.dtype, device=x.device)
+    out[:, :4] = z.view(-1, 4, 3).relu().max(2).values
+    out[:, 4:] = F.pad(z[:, 5:], (3, -2), value=0.2) % 0.7
+    return torch.tanh(out * gate + z.index_select(1, s.order).min(1, keepdim=True).values.frac())
+
+
+def _with_order(cell):
+    cell.register_buffer("order", torch.randperm(12))
+    return cell
+
+
 ODD = {
+    "indexed": lambda: _with_order(Written(_indexed)),
     "projected": Projected,
     "packed_state": lambda: Written(_packed),
     "in_place": lambda: Written(_in_place),

@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cells import Written, errors, stock_cell
+from engine_cells import ODD, Written, errors, stock_cell
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -67,6 +67,13 @@ def test_a_change_after_tracing_is_followed(name, monkeypatch):
     layer = Recurrent(cell, "fused")
     before = same(layer)
     change(cell, monkeypatch)
+    assert not torch.allclose(same(layer), before)
+
+
+def test_a_buffer_of_indices_may_change():
+    layer = Recurrent(ODD["indexed"](), "fused")
+    before = same(layer)
+    layer.cell.order.copy_(layer.cell.order.flip(0))
     assert not torch.allclose(same(layer), before)
 
 

@@ -141,6 +141,46 @@ def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return x.exp().sum(axes(x, dim), True).log() + top
 
 
+def _along(x: Tensor, dim: int, matrix: Callable[[Tensor], Tensor]) -> Tensor:
+    """One axis times what `matrix` makes of the identity. A buffer of indices may thus change later."""
+    identity = torch.eye(x.shape[dim], dtype=x.dtype, device=x.device)
+    return (x.movedim(dim, -1) @ matrix(identity)).movedim(-1, dim)
+
+
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    *before, index = indices
+    if index is None or any(other is not None for other in before):
+        raise Unsupported("only one axis can be indexed by a tensor")
+    return _along(x, len(before), lambda identity: identity[:, index.flatten()])
+
+
+def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: bool = False) -> Tensor:
+    if accumulate or value.dim() or len(indices) > 1 or indices[0].shape != x.shape:
+        raise Unsupported("only `x[mask] = number` is fused; use torch.where")
+    return where(indices[0], value, x)
+
+
+def _first_max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor]:
+    """Unlike amax, it sends the whole gradient to the first of equal values."""
+    top = x.detach().amax(dim, True)
+    chosen = (x == top) & ((x == top).float().cumsum(dim) == 1)
+    return (where(top == top, where(chosen, x, 0).sum(dim, True), top),)
+
+
+def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+    for dim, before, after in zip(range(-1, -x.dim(), -1), pad[::2], pad[1::2], strict=False):
+        x = x.narrow(dim, max(-before, 0), x.shape[dim] + min(before, 0) + min(after, 0))
+        edge = torch.full_like(x.narrow(dim, 0, 1), value)
+        x = torch.cat(
+            [edge.repeat_interleave(max(before, 0), dim), x, edge.repeat_interleave(max(after, 0), dim)], dim
+        )
+    return x
+
+
+def _trunc(x: Tensor) -> Tensor:
+    return where(x < 0, x.ceil(), x.floor())
+
+
 def _times(x: Any, factor: float) -> Any:
     return x if factor == 1 else x * factor
 
@@ -165,6 +205,10 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "pow": _pow,
     "reciprocal": lambda x: torch.ones_like(x) / x,
     "rsqrt": lambda x: x.sqrt().reciprocal(),
+    "trunc": _trunc,
+    "frac": lambda x: x - _trunc(x),
+    "fmod": lambda a, b: a - b * _trunc(a / b),
+    "remainder": lambda a, b: a - b * (a / b).floor(),
     "exp2": lambda x: (x * math.log(2)).exp(),
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
@@ -198,6 +242,13 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "mv": lambda a, b: a.mm(b.unsqueeze(1)),
     "mean": lambda x, dim=None, keepdim=False: x.sum(axes(x, dim), keepdim) / _count(x, dim),
     "amin": lambda x, dim=None, keepdim=False: -(-x).amax(axes(x, dim), keepdim),
+    "max": lambda x, dim=None, keepdim=False: x.amax() if dim is None else _first_max(x, dim),
+    "min": lambda x, dim=None, keepdim=False: x.amin() if dim is None else -_first_max(-x, dim)[0],
+    "cumsum": lambda x, dim: _along(x, dim, lambda identity: identity.cumsum(1)),
+    "index": _index,
+    "index_select": lambda x, dim, index: _index(x, [None] * (dim % x.dim()) + [index]),
+    "index_put": _index_put,
+    "constant_pad_nd": _pad,
     "var": _var,
     "std": lambda *args, **kwargs: _root(_var(*args, **kwargs)),
     "linalg_vector_norm": _norm,

@@ -37,7 +37,7 @@ def run(cell: Cell, x: Tensor, state: State, lengths: Tensor | None) -> tuple[Te
     """The fused layer's output and last state. Under autocast it computes in float32."""
     if torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
-            x, *parts = (t if t.dtype == torch.float64 else t.float() for t in (x, *state))
+            x, *parts = (t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in (x, *state))
             return run(cell, x, tuple(parts), lengths)
     kernel, tensors = kernel_for(cell, x, state)
     return function.run(kernel, tensors, x, state, lengths)
@@ -122,7 +122,8 @@ def _refuse_context(x: Tensor, state: State) -> None:
         raise Unsupported(f"kernels run on the CPU and on CUDA, not on {x.device.type}")
     for tensor in (x, *state):
         if tensor.dtype != torch.float32:
-            raise Unsupported(f"kernels compute in float32, not in {tensor.dtype}")
+            what = "the input" if tensor is x else "a part of the state"
+            raise Unsupported(f"kernels compute in float32, and {what} is {tensor.dtype}")
         if tensor.device != x.device:
             raise Unsupported(f"the input is on {x.device} and the state on {tensor.device}")
     if (

@@ -63,7 +63,9 @@ class Lowering(TorchDispatchMode):
         if name in _FACTORIES and args[0] in self._rows:
             template = {"dtype": args[0].dtype, "device": args[0].device}
             with self:
-                return getattr(torch, name.removeprefix("new_"))(*args[1:], **template | kwargs)
+                return getattr(torch, name.removeprefix("new_").replace("empty", "zeros"))(
+                    *args[1:], **template | kwargs
+                )
         if not any(leaf in self._rows for leaf in tree_leaves((args, kwargs))):
             result = func(*args, **kwargs)
             self._constants.record(func, args, kwargs, result)
@@ -100,23 +102,27 @@ class Lowering(TorchDispatchMode):
             if any(aliases(args[0], tensor) for tensor in self._read_only):
                 raise Unsupported("it changes a parameter, a buffer, the input or the old state in place")
 
-    def _move(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        def labels(tensor: Tensor) -> Tensor:
-            if tensor in self._rows:
-                return self._rows[tensor]
-            samples = self._rows.batch_first(tensor.shape)
-            return self._rows.label(self._rows.node(tensor, samples), samples)
+    def _twin(self, tensor: Tensor) -> Tensor:
+        if tensor in self._rows:
+            return self._rows[tensor]
+        samples = self._rows.batch_first(tensor.shape)
+        return self._rows.label(self._rows.node(tensor, samples), samples)
 
-        moved = func(*tree_map_only(Tensor, labels, args), **kwargs)
+    def _move(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        moved = func(*tree_map_only(Tensor, self._twin, args), **kwargs)
         for tensor, twin in zip(tree_leaves(result), tree_leaves(moved), strict=True):
             self._rows[tensor] = twin
 
     def _in_place(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         target, name = args[0], func.overloadpacket.__name__.removesuffix("_")
         if not hasattr(torch.ops.aten, name) or not torch.is_grad_enabled():
-            raise Unsupported("it has no form that leaves its arguments alone")
-        if target not in self._rows and target._is_view():
-            raise Unsupported("it writes into part of a constant; use torch.cat")
+            raise Unsupported("it works in place, without gradients or with no other form")
+        if target not in self._rows and (base := target._base) is not None:
+            # As in `out = torch.zeros(batch, width); out[:, :half] = ...`.
+            self._rows.store(base, self._twin(base))
+            self._rows[target] = self._rows[base].as_strided(
+                target.shape, target.stride(), target.storage_offset()
+            )
         with self:
             value = getattr(torch.ops.aten, name)(*args, **kwargs)
         if name in MOVES:
