@@ -46,15 +46,19 @@ class Forecast(Regression, Stored):
         self.date, self.day_first, self.decimal, self.encoding = date, day_first, decimal, encoding
         self.input_size = 2 * (1 + len(self.features))
 
-    def read(self, path: Path) -> "data.History":
+    def read(self, path: Path, target: str | None = None) -> "data.History":
         return data.read_history(
-            path, self.target, self.features, self.date, self.day_first, self.decimal, self.encoding
+            path, self.target or target, self.features, self.date, self.day_first, self.decimal, self.encoding
         )
 
     @cached_property
+    def _history(self) -> "data.History":
+        return self.read(self.source)
+
+    @property
     def values(self) -> np.ndarray:
         """The target and the features in order of time, `[rows, columns]`."""
-        return self.read(self.source).values
+        return self._history.values
 
     @cached_property
     def rows(self) -> dict[Split, range]:
@@ -76,6 +80,7 @@ class Forecast(Regression, Stored):
             "level": Scale.of([train])._asdict(),
             "change": Scale.of([np.diff(train, axis=0)])._asdict(),
             "unit": float(unit) or 1.0,
+            "target": self._history.target,
         }
 
     def fingerprint(self) -> str:
@@ -128,7 +133,7 @@ class Forecast(Regression, Stored):
 
     def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
         """The forecast made at each row that ends a full window. The last ones lie beyond the table."""
-        times, values = self.read(path)
+        times, values, _ = self.read(path, self.fitted.get("target"))
         if len(values) < self.length:
             raise LonglagError(f"{path} has {len(values)} rows, and a forecast needs the last {self.length}.")
         steps, ends = self._encode(values), np.arange(self.length - 1, len(values))

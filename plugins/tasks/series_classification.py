@@ -30,7 +30,7 @@ class SeriesClassification(Labelled):
         return data.read_series_set(path, self.decimal)
 
     def read_new(self, path: Path) -> list[Example]:
-        return data.read_new_series(path, self.decimal)
+        return data.read_new_series(path, self.decimal, self.fitted["classes"])
 
     def fit(self) -> dict[str, Any]:
         return {**super().fit(), "scale": Scale.of([e.value for e in self.examples["train"]])._asdict()}

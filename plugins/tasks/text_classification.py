@@ -1,4 +1,5 @@
 import re
+import unicodedata
 from collections import Counter
 from functools import cached_property, lru_cache
 from itertools import chain, islice, repeat
@@ -7,11 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from longlag import MAX_LENGTH, data, register_task
+from longlag import MAX_LENGTH, LonglagError, data, register_task
 from longlag.data import Example, Labelled, Splits
 
+# To `\w`, the vowel signs of Hindi or Tamil are no letters, and a Chinese or Japanese sentence is one word.
+MARKS = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c).startswith("M"))
+LETTER = rf"(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[{MARKS}])"
 # "doesn't" becomes "does n't", as in text that was split beforehand.
-WORD = re.compile(r"\w+?(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+|\S", re.IGNORECASE)
+WORD = re.compile(rf"{LETTER}+?(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|{LETTER}+|\S", re.IGNORECASE)
 CHARACTER = re.compile(".")
 _pieces = lru_cache(2**17)(WORD.findall)  # words recur, and the pattern is slow
 
@@ -52,7 +56,8 @@ class TextClassification(Labelled):
         return data.read_texts(path, self.text_column, self.label_column, self.encoding)
 
     def read_new(self, path: Path) -> list[Example]:
-        return data.read_new_texts(path, self.text_column, self.label_column, self.encoding)
+        classes = self.fitted["classes"]
+        return data.read_new_texts(path, self.text_column, self.label_column, self.encoding, classes)
 
     def words(self, example: Example) -> list[str]:
         text = data.plain(example.value)
@@ -66,6 +71,11 @@ class TextClassification(Labelled):
         for example in self.examples["train"]:
             counts.update(map(str.lower, self.words(example)))
         words = [word for word, count in counts.most_common(self.vocabulary) if count >= self.min_count]
+        if not words:
+            raise LonglagError(
+                f"No token occurs {self.min_count} times in the training texts of {self.source}. "
+                "Check task.text_column, lower task.min_count, or set task.tokens=characters."
+            )
         return {**super().fit(), "vocabulary": words}
 
     @cached_property

@@ -30,6 +30,8 @@ SPELLINGS = [
     *((HOURS, "when", s) for s in ("%Y-%m-%dT%H:%M:%SZ", "%m/%d/%Y %I:%M %p", "%Y-%m-%d %H:%M:%S.%f+01:00")),
     (HOURS, "when", "%Y-%m-%d %H:%M:%S UTC"),
     (MONTHS, "date", "%m.%Y"),
+    *((MONTHS, "stamp", s) for s in ("%Y%m", "%Y%m%d", "%m.%Y", "%Y%m%d%H%M")),
+    (DAYS, "OrderDate", "%d%m%Y"),
     (MONTHS, "month,year", "%b,%Y"),
     (MONTHS[::4], "when", "%G-W%V"),
     (DAYS, "day,month,year", "%d,%m,%Y"),
@@ -123,6 +125,45 @@ def test_what_is_ambiguous_asks_for_an_option(tmp_path, content, message, option
 def test_faults_are_named(tmp_path, row, message):
     with pytest.raises(LonglagError, match=f"a.csv, {message}"):
         read(tmp_path, f"date,sales\n2024-01-01,1.5\n2024-01-02,2\n{row}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "step"),
+    [("Jahr", 1990, 1), ("Zeit", 1_600_000_000, 60), ("created_at", 16 * 10**11, 5)],
+)
+def test_times_in_digits_need_no_known_name(tmp_path, name, first, step):
+    rows = [f"{first + i * step},{i}" for i in (3, 2, 1, 0)]
+    assert read(tmp_path, "\n".join([f"{name},sales", *rows]), None) == [0, 1, 2, 3]
+
+
+def test_measurements_that_look_like_times_order_nothing(tmp_path):
+    assert read(tmp_path, "sales,cost,debt\n1,2050,1900000000\n2,1900,1800000000\n3,1700,1700000000\n") == [
+        1,
+        2,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("dates", [("unknown", "2024-01-02", "2024-01-01"), ("16-May", "16-Apr", "15-Dec")])
+def test_dates_that_cannot_be_read_are_not_passed_over(tmp_path, dates):
+    with pytest.raises(LonglagError, match=f"row 2, column 'when': '{dates[0]}' is not a date"):
+        read(tmp_path, "when,sales\n" + "".join(f"{date},1\n" for date in dates))
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m", "%d.%m.%Y", "%m/%d/%y", "%b-%y"])
+def test_gaps_are_named(tmp_path, caplog, spelling):
+    rows = [f"{time:{spelling}},{i}" for i, time in enumerate(MONTHS)]
+    read(tmp_path, "\n".join(["date,sales", *rows]))
+    assert not caplog.text
+    assert read(tmp_path, "\n".join(["date,sales", *rows[:5], *rows[6:]])) == [*range(5), *range(6, 40)]
+    assert f"row 7, column 'date': the dates jump from {MONTHS[4]:{spelling}} to" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content", [",0\n0,5\n1,7\n", ",sales\n0,5\n1,7\n", "Unnamed: 0,ID,sales\n0,9,5\n1,3,7\n"]
+)
+def test_row_numbers_are_not_forecast(tmp_path, content):
+    assert read(tmp_path, content, None) == [5, 7]
 
 
 def test_the_target_is_found_or_asked_for(tmp_path):

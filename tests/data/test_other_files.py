@@ -22,6 +22,10 @@ from longlag.data import files
         ("a.txt", "   1.0000000e+00   5.0e-01  -1.5e+00  2\n   2.0000000e+00   3  4.25\n"),
         ("a.csv", "Title\n1;0,5;-1,5;2\n2;3;4,25;\n"),
         ("a.csv", ",0,1,2,class\n0,0.5,-1.5,2,1\n1,3,4.25,,2\n"),
+        ("a.csv", "0,1,2,3\n1,0.5,-1.5,2\n2,3,4.25,\n"),
+        ("a.csv", ",0,1,2,3\n0,1,0.5,-1.5,2\n1,2,3,4.25,\n"),
+        ("a.csv", "label,sample_id,jan,feb,mar\n1,77,0.5,-1.5,2\n2,78,3,4.25,\n"),
+        ("a.csv", "Unnamed: 0,age,t1,t2,t3,class\n0,40,0.5,-1.5,2,1\n1,50,3,4.25,,2\n"),
         ("a.csv", "kind,t1,t2,t3\n1,0.5,-1.5,2\n2,3,4.25,\n"),
     ],
 )
@@ -49,6 +53,9 @@ def test_series_with_channels_and_a_test_file_beside_them(tmp_path):
         ("a.ts", "@data\n1,2,3:4,5,6:a\n1,2,3:4,?,6:a\n", "row 3, channel 2, column 2: the value is missing"),
         ("a.ts", "@data\n1,2,?:a\n", "row 2, column 3: the value is missing"),
         ("a.csv", "0.5,1.5,1\n", "row 1, column 1: '0.5' is a value, not a class"),
+        ("a.csv", "id,t1,label,t2\n1,2,a,x\n", "row 2, column 4: 'x' is not a number"),
+        ("a.csv", "subject,kind,t1,t2\n1,2,3,4\n", "row 1: the header does not show the class"),
+        ("a.csv", "label,t1,t2\n", "holds no series"),
         ("a.ts", "@data\n1,2:3:a\n", "row 2: each channel needs as many values"),
         ("a.ts", "@data\n1,2:a\n1,2\n", "row 3: the label is missing"),
         ("a.ts", "@timeStamps true\n@data\n(0,1):a\n", "time stamps"),
@@ -61,6 +68,18 @@ def test_faults_in_series_are_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(LonglagError, match=message):
         data.read_series_set(tmp_path / name)
+
+
+def test_a_new_series_does_not_lose_its_first_value_as_a_label(tmp_path):
+    (tmp_path / "a.csv").write_text("1,4,5\n3,4,5\n")
+    with pytest.raises(LonglagError, match="row 2, column 1: '3' is a value, not a class"):
+        data.read_new_series(tmp_path / "a.csv", classes=["-1", "1"])
+    assert [e.label for e in data.read_new_series(tmp_path / "a.csv", classes=["1", "3"])] == ["1", "3"]
+    (tmp_path / "a.csv").write_text("jan,feb,mar\n3,4,5\n")
+    with pytest.raises(LonglagError, match="row 2, column 1: '3' is a value, not a class"):
+        data.read_new_series(tmp_path / "a.csv", classes=["-1", "1"])
+    (tmp_path / "a.csv").write_text("label,feb,mar\n3,4,5\n")
+    assert data.read_new_series(tmp_path / "a.csv", classes=["-1", "1"])[0].label == "3"
 
 
 def test_idx_files(tmp_path):
@@ -85,11 +104,14 @@ def test_sound_is_the_same_at_any_rate_and_depth(tmp_path, rate, channels, width
     assert sound[50:-50] == pytest.approx(0.5 * np.sin(2 * np.pi * 440 * np.arange(50, 750) / 8000), abs=0.01)
 
 
-def test_recordings_in_a_folder_per_class(tmp_path):
+def test_recordings_in_a_folder_per_class(tmp_path, caplog):
     for name in ("no", "yes"):
         (tmp_path / name).mkdir()
         write_tone(tmp_path / name / "x_y_1.wav", 440, 0.1)
+        (tmp_path / name / "other.flac").touch()
+        (tmp_path / name / ".DS_Store").touch()
     assert [e.label for e in data.read_recording_set(tmp_path, 8000)["train"]] == ["no", "yes"]
+    assert "other.flac and 1 more: not a .wav file" in caplog.text
 
 
 def test_digits_in_folders_of_speakers_ask_which_is_the_class(tmp_path):
@@ -133,7 +155,9 @@ def test_faults_in_music_are_named(tmp_path, name, content, message):
 
 
 def test_limits(tmp_path, monkeypatch):
-    (tmp_path / "long.csv").write_text("".join(f"{i} {'.' * 10**6 * (i == 0)},{i % 2}\n" for i in range(9)))
+    (tmp_path / "long.csv").write_text(
+        "".join(f"no {i} {'.' * 10**6 * (i == 0)},{i % 2}\n" for i in range(9))
+    )
     with pytest.raises(LonglagError, match="row 1 has over 1,000,000 steps"):
         make_task("text_classification", path=str(tmp_path / "long.csv")).batch("train", 0, 0)
 

@@ -10,7 +10,9 @@ import pytest
 import torch
 from tasks import made_up_data as made_up
 
+from longlag import LonglagError, make_task
 from longlag.cli import main
+from longlag.report.table import write_csv
 from longlag.training import load_run
 
 
@@ -143,6 +145,22 @@ def test_new_tables_need_no_labels(sweep, tmp_path, content, more):
         == 0
     )
     assert [row["prediction"] for row in predicted(tmp_path / "out")] == ["Good", "Bad"]
+
+
+def test_a_forecast_keeps_to_the_column_it_was_trained_on(tmp_path):
+    (tmp_path / "old.csv").write_text("sales\n" + "".join(f"{i}\n" for i in range(20)))
+    task = make_task("forecast", path=str(tmp_path / "old.csv"), length=2)
+    (tmp_path / "new.csv").write_text("cost,sales\n1,5\n2,7\n")
+    assert task.predict(lambda inputs, _: 0 * inputs, tmp_path / "new.csv")["forecast"] == [7]
+    (tmp_path / "new.csv").write_text("cost\n1\n2\n")
+    with pytest.raises(LonglagError, match="no columns named 'sales'"):
+        task.predict(lambda inputs, _: 0 * inputs, tmp_path / "new.csv")
+
+
+def test_a_signed_number_is_no_formula(tmp_path):
+    numbers, formulas = ["-1", "+1", "-.5", "-1.0000000e+00"], ["-1+A1", "+1\n=A1", "-", "-e1", "=1", "@1"]
+    write_csv(tmp_path / "a.csv", [{"label": label} for label in numbers + formulas])
+    assert [row["label"] for row in predicted(tmp_path)] == numbers + [f"'{text}" for text in formulas]
 
 
 def test_changed_data_does_not_continue_a_run(sweep, tmp_path, capsys):

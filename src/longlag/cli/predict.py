@@ -1,6 +1,7 @@
 """`longlag predict RUN_DIR... FILE`: apply trained models to new data."""
 
 import argparse
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -122,7 +123,11 @@ def _read(name: str, run: "SavedRun", file: Path, limit: int) -> Iterator[Readin
     task, model = run.task, run.model
     if not isinstance(task, Labelled) or not model.sizes.symbols:
         return
-    examples = task.read_new(file)[: max(limit, 0)]
+    logging.disable(logging.WARNING)  # predicting has read the file, and said all this
+    try:
+        examples = task.read_new(file)[: max(limit, 0)]
+    finally:
+        logging.disable(logging.NOTSET)
     for chosen, inputs, lengths in task.new_batches(examples):
         rows, last = torch.arange(len(chosen)), lengths - 1
         with torch.no_grad():

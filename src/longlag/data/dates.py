@@ -102,5 +102,6 @@ def _within_a_century(times: np.ndarray) -> np.ndarray:
     years = times.astype("datetime64[Y]").astype(int)
     used = np.unique(years % 100)
     start = used[np.diff(used, prepend=used[-1] - 100).argmax()]
-    ranks = (years - start) % 100
-    return times - times.astype("datetime64[Y]") + (2 * ranks).astype("datetime64[Y]")
+    # From 1901 to 2099, every fourth year is a leap year, so no day is lost or moved.
+    meant = (start + 69) % 100 - 69 + (years - start) % 100
+    return times - times.astype("datetime64[Y]") + meant.astype("datetime64[Y]")

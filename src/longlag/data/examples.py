@@ -52,11 +52,16 @@ def plain(text: str) -> str:
 @lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
     """What labels of one class have in common: `Pos` and `pos.` are `pos`, and `1.0` is `1`."""
-    label = re.sub(r"(?<=\w)\.$", "", plain(label).casefold())
+    label = re.sub(r"(?<=\w)\.$", "", plain(label).casefold().replace("\u2212", "-"))
     # Only whole numbers: 1.1 and 1.10 may be two codes.
     if re.fullmatch(r"[+-]?\d+([.,]0+|([.,]\d+)?e[+-]\d\d)|\+\d+", label):
         return f"{float(label.replace(',', '.')):.15g}"
     return label
+
+
+def is_spreadsheet_error(cell: str) -> bool:
+    """Whether a cell is what a spreadsheet saves in place of a value that it took for a formula."""
+    return bool(re.fullmatch(r"#(NAME\?|N/A|(VALUE|REF|NUM|NULL|DIV/0|ERROR|SPILL)!)", cell))
 
 
 def checked_label(label: str, place: Callable[[], str]) -> str:
@@ -102,8 +107,10 @@ def divide(given: Mapping[Split, list[Example]], shares: Mapping[Split, float], 
     for split in SPLITS:
         if not splits[split]:
             count = sum(map(len, splits.values()))
+            labels = {key for rows in ordered.values() for _, key, _ in rows}
+            kinds = f" with {len(labels)} different labels" if len(labels) > 1 else ""
             raise LonglagError(
-                f"{source} leaves the {split} split empty ({count} examples in all). It needs training "
-                "data with at least three different examples of one kind."
+                f"{source} leaves the {split} split empty ({count} examples in all{kinds}). It needs "
+                "training data with at least three different examples of one kind."
             )
     return splits

@@ -2,12 +2,13 @@
 
 import codecs
 import gzip
+import logging
 import os
 import tarfile
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +18,12 @@ from typing import IO
 
 from longlag.errors import LonglagError
 
+log = logging.getLogger(__name__)
+
 MAX_BYTES = 2**30
 """The most that one data set may hold, unpacked."""
 MAX_FILES = 1_000_000
+OFFICE_SUFFIXES = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers", ".parquet", ".doc", ".docx", ".rtf", ".pdf")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class File:
     def suffix(self) -> str:
         return PurePosixPath(self.parts[-1].lower().removesuffix(".gz")).suffix
 
+    @property
+    def is_note(self) -> bool:
+        """Whether it is one of the notes that come with a data set."""
+        return not {"readme", "license", "licence"}.isdisjoint(self.parts[-1].lower().split("."))
+
     def read(self) -> bytes:
         """The content, unpacked if it is gzipped."""
         with _readable(self.name):
@@ -58,6 +67,8 @@ class File:
 
         if not (data := self.read()):
             return ""
+        if self.suffix in OFFICE_SUFFIXES or data.startswith((b"PK\x03\x04", b"{\\rtf")):
+            raise LonglagError(f"{self} is not plain text. Save a table as CSV, and a document as .txt.")
         named = [self.encoding] if self.encoding else []
         decoded = UnicodeDammit(data, user_encodings=[*named, "utf-8", "windows-1252"])
         text = decoded.unicode_markup
@@ -84,17 +95,31 @@ def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | Non
                 raise LonglagError(f"{path} is not a regular file. Save the data to one first.")
             _check_size(path, path.stat().st_size)
             return [File(str(path), (path.name,), path.stat().st_size, partial(FileIO, path), encoding)]
-        found, total = [], 0
+        found, others, total = [], [], 0
         for count, (parts, size, opener) in enumerate(_walk(path) if path.is_dir() else _members(path)):
             if count >= MAX_FILES:
                 raise LonglagError(f"{path} holds over {MAX_FILES:,} files, which is the limit.")
             file = File(f"{path}/{'/'.join(parts)}", parts, size, opener, encoding)
-            if not any(map(_hidden, parts)) and (suffixes is None or file.suffix in suffixes):
+            if any(map(_hidden, parts)):
+                continue
+            if suffixes is None or file.suffix in suffixes:
                 _check_size(path, total := total + size)
                 found.append(file)
+            else:
+                others.append(file)
+    wanted = " or ".join(filter(None, suffixes or ["data"]))
     if not found:
-        raise LonglagError(f"{path} holds no {' or '.join(filter(None, suffixes or ['data']))} file.")
+        hint = f" If you mean {others[0]}, name it." if len(others) == 1 else ""
+        raise LonglagError(f"{path} holds no {wanted} file.{hint}")
+    leave_out(others, f"not a {wanted} file")
     return sorted(found, key=lambda file: file.parts)
+
+
+def leave_out(files: Sequence[File], reason: str) -> None:
+    """Tell the user of files that are not read. Notes need no mention."""
+    if names := [file.name for file in files if not file.is_note]:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        log.warning("Not reading %s%s: %s.", min(names), more, reason)
 
 
 Entry = tuple[tuple[str, ...], int, Callable[[], IO[bytes]]]

@@ -11,7 +11,7 @@ from longlag.data.dates import is_date
 from longlag.data.files import list_files
 from longlag.data.numbers import MISSING, Decimal, is_number, parse_numbers
 from longlag.data.order import date_columns, time_order
-from longlag.data.table import HEAD, TABLE_SUFFIXES, name_key, read_table
+from longlag.data.table import HEAD, TABLE_SUFFIXES, is_numbering, is_row_name, name_key, read_table
 from longlag.errors import LonglagError
 
 
@@ -20,6 +20,8 @@ class History(NamedTuple):
 
     times: list[str]
     values: np.ndarray
+    target: str | None
+    """The first column's name, if it has one."""
 
 
 def read_history(
@@ -50,6 +52,8 @@ def read_history(
         rest = [
             i for i in range(table.width) if i not in chosen + clock and any(map(is_number, table.column(i)))
         ]
+        if len(rest) > 1 and (names := table.names):
+            rest = [i for i in rest if (names[i] or i) and not is_row_name(names[i])]
         if len(rest) != 1:
             raise table.ask(f"has {len(rest) or 'no'} columns of numbers to forecast", "target")
         chosen = rest + chosen
@@ -59,7 +63,8 @@ def read_history(
     ]
     order = time_order(table, clock, day_first, guessed=date is None) if clock else np.arange(len(table.rows))
     times = [" ".join(cells[i] for i in clock) or f"row {line}" for line, cells in table.rows]
-    return History([times[i] for i in order], np.stack(columns, 1)[order])
+    name = table.names[chosen[0]] if table.names else None
+    return History([times[i] for i in order], np.stack(columns, 1)[order], name or None)
 
 
 def _header(target: str | None, rows: list[list[str]]) -> int | None:
@@ -69,6 +74,8 @@ def _header(target: str | None, rows: list[list[str]]) -> int | None:
         named = [i for i, cells in enumerate(rows) if name_key(target) in map(name_key, cells)]
         if named:
             return max(named, key=lambda i: sum(map(bool, rows[i])))
+    if rows and not rows[0][0] and is_numbering(rows[0]):
+        return 0
     for i, cells in enumerate(rows):
         if any(map(is_number, cells)) and all(any(map(is_number, later)) for later in rows[i : i + 3]):
             above = [j for j in range(i) if not any(map(_is_value, filter(None, rows[j])))]

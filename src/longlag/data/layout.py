@@ -1,20 +1,17 @@
 """Which split and class each file of a data set belongs to, from its name and its folders."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from longlag.data.examples import SPLIT_NAMES, label_key, split_of
-from longlag.data.files import File
+from longlag.data.files import File, leave_out
 from longlag.errors import LonglagError
 from longlag.task import Split
-
-log = logging.getLogger(__name__)
 
 
 def split_files(files: Sequence[File], formats: Sequence[str] = ()) -> dict[Split, File]:
     """Each split's file; a lone file is `train`. Of one name in several `formats`, the first counts."""
-    files = [file for file in files if not _is_note(file)] or files
+    files = [file for file in files if not file.is_note] or files
     if len(files) == 1:
         return {"train": files[0]}
     found: dict[Split, File] = {}
@@ -50,28 +47,21 @@ def class_files(files: Sequence[File]) -> Iterator[tuple[Split, str, File]]:
         if not any(len(file.parts) > skip + 2 for file in files):
             break
         skip += 1
-    tops = {file.parts[skip].lower() for file in files if len(file.parts) > skip + 1}
-    by_split = bool(tops) and tops <= SPLIT_NAMES.keys()
+    tops = {file.parts[skip]: split_of(file.parts[skip]) for file in files if len(file.parts) > skip + 1}
+    nested = {tops[file.parts[skip]] for file in files if len(file.parts) > skip + 2} - {None}
+    by_split = bool(tops) and (len(nested) > 1 or {top.lower() for top in tops} <= SPLIT_NAMES.keys())
+    if by_split:
+        beside = {file.name for file in files if len(file.parts) > skip + 1 and not tops[file.parts[skip]]}
+        leave_out([file for file in files if file.name in beside], "not in a train, dev or test folder")
+        files = [file for file in files if file.name not in beside]
     at = skip + by_split
     leave_out([file for file in files if len(file.parts) <= at + 1], "not in a class's folder")
     names: dict[tuple[Split, str], str] = {}
     for file in files:
         if len(file.parts) > at + 1:
-            split, label = SPLIT_NAMES[file.parts[skip].lower()] if by_split else "train", file.parts[at]
+            split, label = (by_split and tops[file.parts[skip]]) or "train", file.parts[at]
             if (other := names.setdefault((split, label_key(label)), label)) != label:
                 raise LonglagError(
                     f"{file}: the folders {other!r} and {label!r} would be one class. Rename one."
                 )
             yield split, label, file
-
-
-def leave_out(files: Sequence[File], reason: str) -> None:
-    """Tell the user of files that are not read. Notes that come with a data set need no mention."""
-    files = [file for file in files if not _is_note(file)]
-    if files:
-        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
-        log.warning("Not reading %s%s: %s.", files[0], more, reason)
-
-
-def _is_note(file: File) -> bool:
-    return file.stem.lower() in ("readme", "license", "licence")

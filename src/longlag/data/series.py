@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -13,7 +13,7 @@ from longlag.data.examples import Example, Splits, checked_label, label_key
 from longlag.data.files import File, list_files
 from longlag.data.layout import split_files, with_test_file
 from longlag.data.numbers import MISSING, Decimal, is_number, parse_numbers
-from longlag.data.table import HEAD, SEPARATORS, name_key, read_rows
+from longlag.data.table import HEAD, SEPARATORS, is_numbering, is_row_name, name_key, read_rows
 from longlag.errors import LonglagError
 
 log = logging.getLogger(__name__)
@@ -32,20 +32,24 @@ def read_series_set(path: Path, decimal: Decimal | None = None) -> Splits:
     return {split: _read(file, decimal, True) for split, file in split_files(files, FORMATS).items()}
 
 
-def read_new_series(path: Path, decimal: Decimal | None = None) -> list[Example]:
-    """The series in each file at `path`, with or without labels."""
-    return [example for file in list_files(path, FORMATS) for example in _read(file, decimal, False)]
+def read_new_series(
+    path: Path, decimal: Decimal | None = None, classes: Collection[str] = ()
+) -> list[Example]:
+    """The series in each file at `path`, with or without labels from among `classes`."""
+    known = set(map(label_key, classes))
+    return [example for file in list_files(path, FORMATS) for example in _read(file, decimal, False, known)]
 
 
-def _read(file: File, decimal: Decimal | None, labelled: bool) -> list[Example]:
+def _read(file: File, decimal: Decimal | None, labelled: bool, known: Collection[str] = ()) -> list[Example]:
     text = file.text()
     separator: str | None = ","
+    columns: list[int] = []
     if start := re.search(r"^[ \t]*@data[ \t]*$", text, re.IGNORECASE | re.MULTILINE):
-        cases, decimal, offset = list(_after_data(file, text, start.end())), "point", 1
+        cases, decimal = list(_after_data(file, text, start.end())), "point"
     elif file.suffix in (".ts", ".arff"):
         raise LonglagError(f"{file} has no line @data.")
     else:
-        separator, cases, offset = _in_table(file, text)
+        separator, cases, columns = _in_table(file, text, labelled, known)
     if not cases:
         raise LonglagError(f"{file} holds no series.")
     for line, channels, _ in cases:
@@ -65,7 +69,8 @@ def _read(file: File, decimal: Decimal | None, labelled: bool) -> list[Example]:
         case = int(np.searchsorted(ends, index, "right"))
         line, channels, _ = cases[case]
         channel, step = divmod(index - (ends[case - 1] if case else 0), len(channels[0]))
-        return f"{file}, row {line}{f', channel {channel + 1}' * (len(channels) > 1)}, column {step + offset}"
+        column = 1 + (columns[step] if columns else step)
+        return f"{file}, row {line}{f', channel {channel + 1}' * (len(channels) > 1)}, column {column}"
 
     flat = [cell for _, channels, _ in cases for cells in channels for cell in cells]
     examples = []
@@ -101,31 +106,61 @@ def _after_data(file: File, text: str, start: int) -> Iterator[Case]:
             yield number, [channel.split(",") for channel in channels], label.strip(" \t'\"")
 
 
-def _in_table(file: File, text: str) -> tuple[str | None, list[Case], int]:
-    """The separator, cases and first column of values of a table. Without a header, the label comes first."""
+def _in_table(
+    file: File, text: str, labelled: bool, known: Collection[str]
+) -> tuple[str | None, list[Case], list[int]]:
+    """The separator, cases and columns of values of a table. Without a header, the label comes first."""
     separator, rows = read_rows(file, text, SEPARATORS + " ")
-    named = [i for i, (_, cells) in enumerate(rows[:HEAD]) if LABELS & set(map(name_key, cells))]
+    named = (
+        i + 1
+        for i, (_, cells) in enumerate(rows[:HEAD])
+        if LABELS & set(map(name_key, cells)) or (i == 0 and len(cells) > 3 and is_numbering(cells))
+    )
     numeric = (i for i, (_, cells) in enumerate(rows) if any(cells[1:]) and any(map(is_number, cells)))
-    first = named[0] + 1 if named else next(numeric, 0)
+    first = next(named, 0) or next(numeric, 0)
+    if not rows[first:]:
+        return separator, [], []
     label: int | None = 0
+    other: set[int] = set()
     if first:
-        log.warning("%s: taking what stands above row %d as a title or header.", file, rows[first - 1][0] + 1)
-        names = list(map(name_key, rows[first - 1][1]))
-        if names[0] in ("", "id", "index"):
-            rows, names = [(line, cells[1:]) for line, cells in rows], names[1:]
-        if named:
-            label = next(i for i, name in enumerate(names) if name in LABELS)
-        elif sum(map(bool, names)) >= sum(map(bool, rows[first][1])):
-            # Steps are numbered, as in t1, t2, t3, and the label is not.
-            label = next((i for i, name in enumerate(names) if name and not name[-1].isdigit()), None)
+        line, names = rows[first - 1]
+        log.warning("%s: taking what stands above row %d as a title or header.", file, line + 1)
+        full = 1 + sum(map(bool, names[1:])) >= sum(map(bool, rows[first][1]))
+        if stated := LABELS & set(map(name_key, names)):
+            known = ()  # a column that is called the label is one, whatever it holds
+        if full or stated:
+            label, other = _columns(f"{file}, row {line}", names, labelled)
+    columns = [i for i in range(max(len(cells) for _, cells in rows)) if i != label and i not in other]
     cases: list[Case] = []
     for line, cells in rows[first:]:
-        name = cells.pop(label) if label is not None and label < len(cells) else None
-        if name and is_number(name) and not label_key(name).lstrip("-").isdecimal():
+        name = cells[label] if label is not None and label < len(cells) else None
+        key = label_key(name or "")
+        if is_number(key) and (not key.lstrip("-").isdecimal() or (known and key not in known)):
             raise LonglagError(
                 f"{file}, row {line}, column {(label or 0) + 1}: {name!r} is a value, not a class. "
                 "Put the class first, or add a header that calls it 'label'. New series without a class "
                 "need a header such as t1, t2, t3."
             )
-        cases.append((line, [cells], name))
-    return separator, cases, 2 if label == 0 else 1
+        cases.append((line, [[cell for i, cell in enumerate(cells) if i != label and i not in other]], name))
+    return separator, cases, columns
+
+
+def _columns(place: str, names: list[str], labelled: bool) -> tuple[int | None, set[int]]:
+    """The column of the label under a header, and those that are no steps either."""
+    other = {i for i, name in enumerate(names) if is_row_name(name) or not (name or i)}
+    rest = [i for i, name in enumerate(names) if name and i not in other]
+    if is_numbering(names):
+        return rest[0], other
+    # Steps are numbered, as in t1, t2, t3, and a label or a subject is not.
+    plain = [i for i in rest if not re.search(r"\d", names[i])]
+    numbered = len(rest) - len(plain) >= max(len(plain), 2)
+    known = [i for i in rest if name_key(names[i]) in LABELS]
+    labels = (
+        [i for i in known if name_key(names[i]) == "label"] or known or (plain if numbered else plain[:1])
+    )
+    if labelled and len(labels) != 1:
+        raise LonglagError(f"{place}: the header does not show the class. Call one column 'label'.")
+    if numbered and (notes := [i for i in plain if i not in labels[:1]]):
+        log.warning("%s: not reading %s as steps.", place, ", ".join(repr(names[i]) for i in notes))
+        other.update(notes)
+    return labels[0] if labels else None, other

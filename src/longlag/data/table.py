@@ -28,6 +28,16 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.casefold()).strip(" #\ufeff")
 
 
+def is_numbering(cells: Sequence[str]) -> bool:
+    """Whether a row is the header that pandas gives columns without names: 0, 1, 2 and so on."""
+    return len(cells) > 1 and all(cell == str(i) for i, cell in enumerate(cells[not cells[0] :]))
+
+
+def is_row_name(name: str) -> bool:
+    """Whether a column of this name only tells the rows apart."""
+    return bool(re.fullmatch(r"(.+ )?id|index|idx|unnamed: ?\d+(\.\d+)?", name_key(name)))
+
+
 @dataclass
 class Table:
     """Rows of equal width. `names` is None if the file has no header."""
@@ -45,8 +55,9 @@ class Table:
         return [cells[index] for _, cells in self.rows]
 
     def title(self, index: int) -> str:
-        """A column's name, or its number from 1."""
-        return repr(self.names[index]) if self.names and self.names[index] else str(index + 1)
+        """A column's name, or its number from 1 if it has none of its own."""
+        name = self.names[index] if self.names else ""
+        return repr(name) if name and (self.names or []).count(name) == 1 else str(index + 1)
 
     def place(self, row: int, index: int) -> str:
         return f"{self.file}, row {self.rows[row][0]}, column {self.title(index)}"
@@ -115,8 +126,8 @@ def read_table(
 
 def read_rows(file: File, text: str, separators: str = SEPARATORS) -> tuple[str | None, list[Row]]:
     """The separator that divides `text` most evenly, if any does, and the rows that are not empty."""
-    if text.startswith("PK\x03\x04") or file.suffix in (".xls", ".xlsx", ".ods", ".parquet"):
-        raise LonglagError(f"{file} is not a text table. Save it as CSV.")
+    if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
+        raise LonglagError(f"{file} is JSON, not a table. Save it as CSV.")
     csv.field_size_limit(MAX_BYTES)
     if hint := re.match(r'"?sep=(.)"?\1*\n', text):  # Excel's own note of the separator
         separators, text = hint[1], text[hint.end() - 1 :]
