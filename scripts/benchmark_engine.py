@@ -171,7 +171,7 @@ def scan(device: str) -> None:
 
 def fresh_process(setup: str, measure: str, cache: str = "") -> float:
     """How far the expression `measure` rises over one forward and backward pass of what `setup` defines."""
-    code = f"""import resource, time, torch, longlag
+    code = f"""import time, torch, longlag
 {setup}
 before = {measure}
 module(x)[0].sum().backward()
@@ -199,7 +199,7 @@ def memory(device: str) -> None:
         "longlag.Recurrent(longlag.make_cell('lstm', 10, 64))",
         "torch.nn.LSTM(10, 64, batch_first=True)",
     )
-    peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
+    peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     for length in (2000, 20_000):
         setups = [f"x, module = torch.randn(16, {length}, 10), {m}\nmodule(x[:, :2])" for m in modules]
         print(

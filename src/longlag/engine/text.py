@@ -41,9 +41,9 @@ class Source:
         self._depth -= 1
 
 
-def expression(op: str, args: Sequence[str], module: str = "fn") -> str:
-    """An element-wise operation. The function `op` comes from `module`."""
-    return _OPERATORS[op].format(*args) if op in _OPERATORS else f"{module}.{op}({', '.join(args)})"
+def expression(op: str, args: Sequence[str], prefix: str = "") -> str:
+    """An element-wise operation. `prefix` names the module that has the function."""
+    return _OPERATORS[op].format(*args) if op in _OPERATORS else f"{prefix}{op}({', '.join(args)})"
 
 
 def plus(*terms: str | int) -> str:

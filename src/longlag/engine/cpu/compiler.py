@@ -33,6 +33,9 @@ def _object_code(routines: Sequence[Callable[..., None]], machine: Any) -> bytes
     for module in modules[1:]:
         modules[0].link_in(module)
     # With everything internal, LLVM sees that nothing raises, and drops Numba's calls into Python.
-    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
-    builder.getModulePassManager().run(modules[0], builder)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(modules[0], llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return bytes(machine.emit_object(modules[0]))

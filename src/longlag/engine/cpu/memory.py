@@ -72,8 +72,8 @@ class Memory:
             return f"{row} + r * {self.strides[row]}"
         return {
             "following": f"(following if r < going else last) + r * {self.strides['tape']}",
-            "source": "fn.word(table, 4 * r) + source_at",
-            "result": "fn.word(table, 4 * r + 1) + result_at",
+            "source": "word(table, 4 * r) + source_at",
+            "result": "word(table, 4 * r + 1) + result_at",
             "weights": "weights",
         }[row]
 

@@ -28,7 +28,7 @@ class Program:
         self.carry_width = stride(sum(plan.state_widths))
         self.sums_size = 16
         self._fetched = False
-        self.source("from longlag.engine.cpu import vector as fn")
+        self.source("from longlag.engine.cpu.vector import *")
         self.work_width = stride(max(self._write_step(backward) for backward in (False, True)))
         self.sum_places = self._write_outer()
         self.source("", "", f"WORK = {self.work_width}", "ROUTINES = [forward, backward, outer]")
@@ -66,7 +66,7 @@ class Program:
                     a = f"{plus(name, start)}, {memory.strides[name]}, {depth}"
                     b = f"weights + {self.packer.add(_packed(matrix[done : done + depth]))}"
                     ahead = "0, 0" if skippable else self._ahead(depth, matrix.shape[1], memory.backward)
-                    self.source(f"fn.call(multiply, (rows, {a}, {b}, {c}, {int(done > 0)}, {ahead}))")
+                    self.source(f"call(multiply, (rows, {a}, {b}, {c}, {int(done > 0)}, {ahead}))")
                     done += depth
 
     def _ahead(self, depth: int, columns: int, backward: bool) -> str:
@@ -98,7 +98,7 @@ class Program:
                     places[row : row + height, column : column + width] = np.hstack(panels)[:, :width]
                     a = f"{plus('tape', row)}, {self.tape_width}, {height}"
                     b = f"{plus('kept', column)}, {self.kept_width}"
-                    self.source(f"fn.call(accumulate, (rows, {a}, {b}, sums + {start}, {vectors(width)}))")
+                    self.source(f"call(accumulate, (rows, {a}, {b}, sums + {start}, {vectors(width)}))")
         self.sums_size = aligned(self.sums_size)
         return [(i, places[r : r + i.shape[0], c : c + i.shape[1]]) for r, c, i in self.plan.outers]
 

@@ -40,9 +40,9 @@ class RowWriter:
         """Start the tape record with the input and the 1."""
         plan = self._memory.plan
         loop = _Loop(plan.input_width)
-        loop.lines.append(f"x = fn.load({self._at(('source', 0), 'j')}, {loop.lanes})")
-        loop.lines += [f"fn.store({self._at(('tape', plan.input_at), 'j')}, x)", *self._fetch(("source", 0))]
-        loop.after.append(f"fn.store({self._at(self._memory.home(ONE))}, fn.full(1.0, 1))")
+        loop.lines.append(f"x = load({self._at(('source', 0), 'j')}, {loop.lanes})")
+        loop.lines += [f"store({self._at(('tape', plan.input_at), 'j')}, x)", *self._fetch(("source", 0))]
+        loop.after.append(f"store({self._at(self._memory.home(ONE))}, full(1.0, 1))")
         self._write_pass([loop])
 
     def stage(self, stage: Stage, later: Sequence[Stage], first: bool) -> None:
@@ -77,7 +77,7 @@ class RowWriter:
         if node.op == "spread":
             (arg,) = node.args
             scalar = f"full({arg.attr}" if arg.op == "literal" else f"spread({self._at(memory.home(arg))}"
-            loop.before.append(f"{self._name(node)} = fn.{scalar}, {loop.lanes})")
+            loop.before.append(f"{self._name(node)} = {scalar}, {loop.lanes})")
         elif computed:
             args = [self._value(loop, arg) for arg in node.args]
             loop.lines.append(f"{self._name(node)} = {expression(node.op, args)}")
@@ -89,7 +89,7 @@ class RowWriter:
             if home is None:
                 stores.append(home := memory.allocate(loop.width))
         for place in stores:
-            line = f"fn.store({self._at(place, 'j')}, {self._value(loop, node)})"
+            line = f"store({self._at(place, 'j')}, {self._value(loop, node)})"
             if memory.backward and place[0] == "result" and not loop.optional:
                 loop.lines += ["if with_input:", f"    {line}"]
             else:
@@ -100,23 +100,23 @@ class RowWriter:
     def _reduce(self, loop: _Loop, node: Node) -> None:
         total, part = f"{self._name(node)}_lanes", self._value(loop, node.args[0])
         if node.op == "sum":
-            loop.before.append(f"{total} = fn.full(0.0, {loop.lanes})")
-            fresh = f"fn.skip({part}, i - j)" if loop.width % loop.lanes else part
+            loop.before.append(f"{total} = full(0.0, {loop.lanes})")
+            fresh = f"skip({part}, i - j)" if loop.width % loop.lanes else part
             loop.lines.append(f"{total} = {total} + {fresh}")
         else:
-            loop.before.append(f"{total} = fn.full(-1e999, {loop.lanes})")
-            loop.lines.append(f"{total} = fn.maximum({total}, {part})")
+            loop.before.append(f"{total} = full(-1e999, {loop.lanes})")
+            loop.lines.append(f"{total} = maximum({total}, {part})")
         home = self._memory.homes[node] = self._memory.allocate(1)
-        loop.after.append(f"fn.store({self._at(home)}, fn.row_{node.op}({total}))")
+        loop.after.append(f"store({self._at(home)}, row_{node.op}({total}))")
 
     def _value(self, loop: _Loop, node: Node) -> str:
         if node.op == "literal":
-            return f"fn.full({node.attr}, {loop.lanes})"
+            return f"full({node.attr}, {loop.lanes})"
         if node not in loop.at_hand:
             loop.at_hand.add(node)
             home = self._memory.home(node)
             loop.lines += [
-                f"{self._name(node)} = fn.load({self._at(home, 'j')}, {loop.lanes})",
+                f"{self._name(node)} = load({self._at(home, 'j')}, {loop.lanes})",
                 *self._fetch(home),
             ]
         return self._name(node)
@@ -127,7 +127,7 @@ class RowWriter:
         if place[0] not in ("source", "result"):
             return []
         width = plan.output_width if (place[0] == "source") == backward else plan.input_width
-        return [f"fn.prefetch({self._at(place, 'j')} {'-' if backward else '+'} {max(2 * width, 32)})"]
+        return [f"prefetch({self._at(place, 'j')} {'-' if backward else '+'} {max(2 * width, 32)})"]
 
     def _write_pass(self, loops: Sequence[_Loop]) -> None:
         write, rows, self._rows = self._write, sorted(self._rows), set()

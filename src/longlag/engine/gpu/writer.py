@@ -155,7 +155,7 @@ class Writer(ABC):
             self.write_mixed(stage.mixed, first=index == 1)
         for node in stage.elementwise:
             args = [self.name(arg) for arg in node.args]
-            module = "tl" if node.op in _BUILT_IN else "fn"
+            module = "tl." if node.op in _BUILT_IN else "fn."
             spread = f"tl.broadcast_to({args[0]}, {self.shape(node.width)})"
             with self.write.block(self.guard(node)):
                 self.write(
