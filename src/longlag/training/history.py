@@ -5,6 +5,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -39,8 +40,8 @@ class History:
         self.rows[-1].update(scalars)
 
     def log_curves(self, name: str, step: int, columns: Mapping[str, Any]) -> None:
-        table = pa.table(dict(columns))
-        self.curves[name][step] = table.add_column(0, "step", pa.repeat(step, len(table)))
+        columns = {"step": np.full(len(next(iter(columns.values()))), step, np.int64), **columns}
+        self.curves[name][step] = pa.table({key: _arrow(column) for key, column in columns.items()})
         self._unsaved.add(name)
 
     def drop_after(self, step: int) -> None:
@@ -78,6 +79,16 @@ class History:
                 for step in sorted(probed & set(steps.tolist())):
                     start, stop = steps.searchsorted([step, step + 1])
                     self.curves[name][int(step)] = table.slice(start, stop - start).combine_chunks()
+
+
+def _arrow(column: np.ndarray) -> pa.Array:
+    """What `pa.array` gives, which would import pandas and so delay the first step."""
+    if column.dtype.kind == "U":
+        texts = [text.encode() for text in column.tolist()]
+        kind, parts = pa.string(), [np.cumsum([0, *map(len, texts)], dtype=np.int32), b"".join(texts)]
+    else:
+        kind, parts = pa.from_numpy_dtype(column.dtype), [column.tobytes()]
+    return pa.Array.from_buffers(kind, len(column), [None, *map(pa.py_buffer, parts)])
 
 
 def _line(values: list[Any]) -> str:

@@ -17,6 +17,7 @@ from longlag.training.data import Scored
 from longlag.training.hooks import FewHooks
 from longlag.training.scores import Scores
 from longlag.training.setup import Setup
+from longlag.training.startup import without_dynamo
 from longlag.training.truncation import detached, run_truncated
 
 OPTIMIZERS: dict[str, Any] = {
@@ -102,7 +103,8 @@ class SequenceModule(FewHooks, pl.LightningModule):
         # A fused step would undo 16-bit loss scaling by itself, after the clip has seen scaled gradients.
         fusable = name != "rmsprop" and self.config.trainer.precision != "16-mixed"
         fused = fusable and all(parameter.is_floating_point() for parameter in self._trained)
-        return OPTIMIZERS[name](self._trained, **options, **{"fused" if fused else "foreach": True})
+        options["fused" if fused else "foreach"] = True
+        return without_dynamo(OPTIMIZERS[name])(self._trained, **options)
 
     def validation_step(self, scored: Scored) -> None:
         self._evaluate("val", self.task, scored)
