@@ -1,0 +1,133 @@
+"""The sections of benchmark.py that time whole training commands, each in a new process."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+SCRIPTS = Path(__file__).resolve().parent
+STEPS, LENGTH, BATCH, WIDTH = 400, 300, 48, 96
+SHAPE = f"task.length={LENGTH} task.batch_size={BATCH} model.hidden_size={WIDTH}"
+HEAVY = ("torch", "pytorch_lightning", "wandb")
+
+# A plugin is the one way into an unchanged command. This one tells the time after the first update.
+CLOCK = """\
+import pathlib, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def note(*_):
+    pathlib.Path("first_step").write_text(repr(time.time()))
+
+register_optimizer_step_post_hook(note)
+"""
+
+
+def python(*arguments: object, cwd: str = ".") -> tuple[float, str]:
+    """The seconds that a new interpreter takes, and what it wrote to stderr."""
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{arguments} failed:\n{done.stdout}{done.stderr}")
+    return time.perf_counter() - start, done.stderr
+
+
+def command(line: str, cwd: str = ".") -> float:
+    return python("-m", "longlag", *line.split(), cwd=cwd)[0]
+
+
+def verdict(holds: bool) -> str:
+    return "holds" if holds else "MISSES"
+
+
+def spread(times: list[float]) -> str:
+    ends = f" ({min(times):.1f} to {max(times):.1f})" if len(times) > 1 else ""
+    return f"{statistics.median(times):.1f} s{ends}"
+
+
+def race(rounds: int) -> None:
+    """400 steps with all defaults, beside a PyTorch script that logs nothing."""
+    for cell, peer, goal in ("gru", "GRU", 2.5), ("lstm", "LSTM", 1.0):
+        command(f"cell={cell} {SHAPE} task.length=4 trainer.max_steps=1 logger.mode=disabled")  # compiles
+        ours, theirs = [], []
+        for _ in range(rounds):
+            ours.append(command(f"cell={cell} {SHAPE} trainer.max_steps={STEPS}"))
+            theirs.append(python(SCRIPTS / "bare_pytorch.py", peer, STEPS, LENGTH, BATCH, WIDTH)[0])
+        ratio = statistics.median(theirs) / statistics.median(ours)
+        print(
+            f"cell={cell} {spread(ours)}, nn.{peer} {spread(theirs)}: "
+            f"{ratio:.2f}x, goal {goal}x, {verdict(ratio >= goal)}"
+        )
+
+
+def start(rounds: int) -> None:
+    """The time to the first training step, and what the light commands import."""
+    Path("clocked/plugins").mkdir(parents=True)
+    Path("clocked/plugins/clock.py").write_text(CLOCK)
+    times = []
+    for _ in range(1 + rounds):  # the first fills the kernel cache
+        shutil.rmtree("clocked/run", ignore_errors=True)
+        began = time.time()
+        command("trainer.max_steps=1 hydra.run.dir=run", cwd="clocked")
+        times.append(float(Path("clocked/first_step").read_text()) - began)
+    print(f"first step after {spread(times[1:])}, goal 5 s, {verdict(statistics.median(times[1:]) < 5)}")
+    for line in "--help", "list", "report clocked/run":
+        taken, log = python("-X", "importtime", "-m", "longlag", *line.split())
+        imported = {row.rpartition("|")[2].strip().partition(".")[0] for row in log.splitlines()}
+        heavy = ", ".join(name for name in HEAVY if name in imported) or "none"
+        holds = verdict("pytorch_lightning" not in imported)
+        print(f"{line.split()[0]} {taken:.1f} s; of {', '.join(HEAVY)} it imports {heavy}: {holds}")
+
+
+def share(_: int, lengths: tuple[int, ...] = (LENGTH, 10 * LENGTH)) -> None:
+    """The part of a run of one minute that goes to the default probes and logging."""
+    for length in lengths:
+        line = f"{SHAPE} task.length={length} trainer.max_steps=-1 trainer.max_time=00:00:00:55"
+        taken, _log = python(__file__, *line.split(), f"hydra.run.dir=minute{length}")
+        spent = json.loads(Path("spent.json").read_text())
+        steps = json.loads(Path(f"minute{length}/result.json").read_text())["steps"]
+        parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in spent.items())
+        part = sum(spent.values()) / taken
+        print(f"length {length}: {steps} steps in {taken:.0f} s; {parts}: {part:.1%}, {verdict(part < 0.1)}")
+
+
+def _train_with_stopwatches(arguments: list[str]) -> int:
+    """Two runs of a minute differ by more than what is to be measured, so time the parts within one."""
+    from longlag.cli.train import main
+    from longlag.training.startup import import_lightning, importing
+
+    import_lightning()
+    from longlag.training.history import History
+    from longlag.training.monitor import Monitor
+    from longlag.training.probe import Probe
+
+    began = time.perf_counter()
+    with importing("wandb"):
+        from longlag.training.tracking import Tracker
+    spent = {"probes": 0.0, "wandb": time.perf_counter() - began, "files": 0.0}
+
+    def watch(part: str, owner: type, name: str) -> None:
+        method = getattr(owner, name)
+
+        def watched(*given: object) -> object:
+            began = time.perf_counter()
+            result = method(*given)
+            spent[part] += time.perf_counter() - began
+            return result
+
+        setattr(owner, name, watched)
+
+    watch("probes", Probe, "measure")
+    watch("files", Monitor, "log_window")
+    watch("files", History, "save")
+    for name in "__init__", "send", "finish":
+        watch("wandb", Tracker, name)
+    status = main(arguments)
+    Path("spent.json").write_text(json.dumps(spent))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(_train_with_stopwatches(sys.argv[1:]))
