@@ -25,6 +25,8 @@ class Cell(nn.Module, ABC):
         for name, size in (("input_size", input_size), ("hidden_size", hidden_size)):
             if size < 1:
                 raise LonglagError(f"{name} must be at least 1, got {size}.")
+        if not isinstance(type(self).state_names, property):
+            check_state_names(self)
         self.input_size = input_size
         self.hidden_size = hidden_size
         # A subclass may give `output_size` as a class attribute or a property instead of assigning it.
@@ -74,6 +76,16 @@ class Cell(nn.Module, ABC):
                 f"got {describe(y)}. Set output_size to match."
             )
         return y, tuple(new)
+
+
+def check_state_names(cell: Cell) -> None:
+    """Refuse names that cannot tell the parts of the state apart, such as `("hidden")` without its comma."""
+    names = cell.state_names
+    if (isinstance(names, str) and len(names) > 1) or not names or len(set(names)) != len(names):
+        raise LonglagError(
+            f"{type(cell).__name__}.state_names must be a tuple of distinct names, such as ('h',) or "
+            f"('h', 'c'), got {names!r}."
+        )
 
 
 def describe(value: object) -> str:

@@ -131,13 +131,37 @@ class Strided(Base):
         return (both + torch.cat([self.gate(x), x], 1)).tanh().chunk(2, 1)
 
 
+class Counting(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def step(self, x, state):
+        self.calls += 1
+        return (torch.tanh(self.gate(state[0]) + x),)
+
+
+class BuildsANorm(Base):
+    def step(self, x, state):
+        return (nn.LayerNorm(3, dtype=x.dtype)(self.gate(state[0]) + x),)
+
+
+class Closure(Base):
+    def __init__(self):
+        super().__init__()
+        self.recur = lambda h, *, gain=2: gain * self.gate(h)
+
+    def step(self, x, state):
+        return (torch.tanh(self.recur(state[0]) + x),)
+
+
 class Memoryless(Base):
     def step(self, x, state):
         return (self.gate(x),)
 
 
 CELLS = [Matrix, DelayLine, Clocked, Complex, InPlace, Branching, BranchingOnAList, Masking, NumPyDerivative]
-CELLS += [Normalised, Strided, Memoryless]
+CELLS += [Normalised, Strided, Memoryless, Counting, BuildsANorm]
 
 
 @pytest.mark.parametrize("kind", CELLS)
@@ -151,7 +175,9 @@ def test_an_unusual_cell_equals_plain_autograd(kind, loss):
     assert all(norms.isneginf().all() for norms in found.values())
 
 
-@pytest.mark.parametrize("kind", [Matrix, DelayLine, Clocked, Complex, InPlace, Branching, Normalised])
+@pytest.mark.parametrize(
+    "kind", [Matrix, DelayLine, Clocked, Complex, InPlace, Branching, Normalised, Closure]
+)
 def test_every_diagnostic_takes_an_unusual_cell(kind):
     torch.manual_seed(0)
     model, x = Stack([Recurrent(kind(), "eager") for _ in range(2)]).double().eval(), sequences(3, 6)
@@ -162,6 +188,27 @@ def test_every_diagnostic_takes_an_unusual_cell(kind):
         parts = longlag.weight_gradient(model, x, last_step)
         whole = torch.autograd.grad(last_step(model(x)[0]).sum(), list(model.parameters()))
         assert_same([parts[name].sum(0) for name, _ in model.named_parameters()], list(whole))
+
+
+def test_a_step_that_writes_to_its_arguments_equals_one_that_does_not():
+    class Pure(Base):
+        def step(self, x, state):
+            return ((0.5 * state[0] + self.name_gate("drive", self.gate(2 * x))).sin(),)
+
+    class Writing(Base):
+        def step(self, x, state):
+            state[0].mul_(0.5).add_(self.name_gate("drive", self.gate(x.mul_(2))))
+            return (state[0].sin(),)
+
+    def everything(kind):
+        torch.manual_seed(0)
+        model, x = Stack([Recurrent(kind(), "eager") for _ in range(2)]).double(), sequences(3, 6)
+        found = diagnose(DIAGNOSTICS, model, x, None, lambda y: y.sum(-1))
+        assert_same(x, sequences(3, 6))
+        curves = [curve.lines for curve in found.curves.values()]
+        return curves, gradient_flow(model, x, last_step).log10_norm, longlag.pascanu(model, x, last_step)
+
+    assert_same(everything(Writing), everything(Pure))
 
 
 def test_float32_constants_inside_a_cell_are_promoted():

@@ -201,3 +201,57 @@ def test_diagnose_gives_lines_as_long_as_their_axis():
     assert all(map(math.isfinite, found.scalars.values()))
     with pytest.raises(LonglagError, match="Did you mean 'gates'"):
         diagnose(["gate"], stock("rnn"), sequences(1, 2), None, last_step)
+
+
+class Decaying(longlag.Cell):
+    """S' = f S + x, for a matrix S and a gate of any shape that broadcasts over it."""
+
+    def __init__(self, gate):
+        super().__init__(4, 4)
+        self.gate = gate
+
+    def initial_state(self, batch_size):
+        return (torch.zeros(batch_size, 4, 4),)
+
+    def step(self, x, state):
+        return (self.name_gate("f", self.gate(x), retains="h") * state[0] + x[:, None],)
+
+    def output(self, x, state):
+        return (state[0] * torch.arange(16).view(4, 4)).sum(1)
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        lambda x: x.sigmoid()[:, :, None],
+        lambda x: x.sigmoid()[:, None, :],
+        lambda x: x.sigmoid()[:, :1, None],
+        lambda x: torch.tensor([[0.1, 0.5, 0.9, 0.3]]).T.to(x),
+        lambda x: torch.tensor([0.1, 0.5, 0.9, 0.3]).to(x),
+        lambda x: 0.7,
+    ],
+    ids=["rows", "columns", "whole", "weights by row", "weights by column", "number"],
+)
+@pytest.mark.parametrize(("batch", "time"), [(1, 4), (2, 130)])
+def test_a_gate_of_any_shape_explains_a_purely_additive_state(gate, batch, time):
+    curves = longlag.retention(Recurrent(Decaying(gate)), sequences(batch, time, 4))["0", "f"]
+    assert_same(curves.through_gate, curves.measured)
+
+
+@pytest.mark.parametrize(("batch", "time"), [(1, 1), (1, 4), (2, 130)])
+def test_a_gate_with_one_number_a_sample_has_one_unit(batch, time):
+    class Scalar(longlag.Cell):
+        def step(self, x, state):
+            return (self.name_gate("f", x[:, 0])[:, None] * state[0] + x,)
+
+    x = sequences(batch, time, 4)
+    assert_same(longlag.gate_values(Recurrent(Scalar(4, 4)), x)["0", "f"].values, x[..., :1])
+
+
+def test_truncation_adds_the_parts_of_a_weight_that_layers_share():
+    model, x = stock("rnn", "rnn", "rnn", width=3), sequences(2, 7)
+    model[2].cell = model[0].cell
+    parts = longlag.weight_gradient(model, x, last_step)
+    tails = torch.cat([part.flatten(1) for part in parts.values()], 1).cumsum(0).flip(0).norm(dim=1)
+    found = longlag.truncation(model, x, None, lambda y: y.sum(-1)).log10_error
+    assert_same(found, (tails / tails[0]).log10())

@@ -14,18 +14,24 @@ from longlag.flow.gradient import Loss, layer_gradients, output_gradient
 from longlag.flow.isolation import Model, isolated
 from longlag.flow.profile import at_step, by_lag, scored_prefix, unit_loss
 from longlag.flow.scaled import Scaled, joint_log10_norm
+from longlag.flow.step import cloned
 from longlag.flow.trajectory import BLOCK, Trajectory, run_layers
 from longlag.layers import Lengths
 
 CLOSED, OPEN = 0.1, 0.9
+_Named = dict[str, tuple[Tensor, str | None]]
 
 
 @dataclass(frozen=True)
 class Gate:
-    """`values` is `[batch, time, units]`, with `nan` on padding. `retains` is the part that it keeps."""
+    """`values` is `[batch, time, units]`, with `nan` on padding. `retains` is the part that it keeps.
+
+    `shape` is that of one sample's value, before it was flattened into units.
+    """
 
     values: Tensor
     retains: str | None
+    shape: tuple[int, ...] = ()
 
     def saturation(self) -> tuple[Tensor, Tensor]:
         """For each unit, the fraction of steps at which it is below `CLOSED`, and above `OPEN`."""
@@ -76,26 +82,22 @@ def retention(
             )
             for name, gate in _gates(run).items():
                 if gate.retains in parts:
-                    curves = _retention(gate.values, parts[gate.retains], last)
+                    curves = _retention(name, gate, parts[gate.retains], last)
                     found[str(index), name] = Retention(*(by_lag(curve, last) for curve in curves))
         return found
 
 
-def _retention(gate: Tensor, gradient: Scaled, last: Tensor) -> Retention:
-    batch, time, units = gate.shape
-    steps, samples = torch.arange(time, device=gate.device), torch.arange(batch, device=gate.device)
+def _retention(name: str, gate: Gate, gradient: Scaled, last: Tensor) -> Retention:
+    batch, time, units = gate.values.shape
+    steps, samples = torch.arange(time, device=last.device), torch.arange(batch, device=last.device)
 
     def log10_product(end: Tensor) -> Tensor:
         """At step t, that of the gates from step t + 1 to step `end[b]`."""
-        later = gate.abs().log10().roll(-1, 1).where((steps < end[:, None])[..., None], 0)
+        later = gate.values.abs().log10().roll(-1, 1).where((steps < end[:, None])[..., None], 0)
         return later.flip(1).cumsum(1).flip(1)
 
     entry = ((gradient.exponent > -math.inf) * steps).amax(1)
-    values = gradient.values[samples, entry].reshape(batch, -1)
-    if values.shape[1] % units:
-        raise LonglagError(f"A gate of {units} units cannot retain a part of the state of {values.shape[1]}.")
-    # A gate with fewer units than its part holds a row of it each, as one value for a whole matrix does.
-    start = torch.linalg.vector_norm(values.view(batch, 1, units, -1), dim=3).log10()
+    start = _norm_by_unit(name, gate, gradient.values[samples, entry]).log10()[:, None]
     through_gate = (
         joint_log10_norm((log10_product(entry) + start).unbind(2)) + gradient.exponent[samples, entry, None]
     )
@@ -105,31 +107,61 @@ def _retention(gate: Tensor, gradient: Scaled, last: Tensor) -> Retention:
     )
 
 
-@torch.no_grad()
+def _norm_by_unit(name: str, gate: Gate, values: Tensor) -> Tensor:
+    """The norm of the entries of `values`, `[batch, ...]`, that each unit of the gate multiplies."""
+    part, units = values.shape[1:], math.prod(gate.shape)
+    # A gate with fewer axes than its part holds a row of it each, or failing that a column each.
+    ones = (1,) * (len(part) - len(gate.shape))
+    for shape in (*gate.shape, *ones), (*ones, *gate.shape):
+        if len(shape) == len(part) and all(n in (1, size) for n, size in zip(shape, part, strict=True)):
+            return values.abs().square().sum_to_size(len(values), *shape).reshape(-1, units).sqrt()
+    if part.numel() % units:
+        raise LonglagError(
+            f"Gate {name!r}, of shape {list(gate.shape)} for one sample, cannot retain {gate.retains!r}, "
+            f"of shape {list(part)}. Name the value that multiplies it."
+        )
+    return torch.linalg.vector_norm(values.reshape(len(values), units, -1), dim=2)
+
+
 def _gates(run: Trajectory) -> dict[str, Gate]:
-    """Run the steps again, many at a time, on a cell whose `name_gate` keeps what it is given."""
-    named: dict[str, Gate] = {}
-    blocks: list[dict[str, Gate]] = []
+    """Run the steps again, many at a time, for the values that they name."""
+    alone = _named(run, [part[0, :1] for part in (run.x, *run.before)])
+    blocks: dict[str, list[Tensor]] = {name: [] for name in alone}
+    shapes = {name: tuple(value.shape[value.shape[:1] == (1,) :]) for name, (value, _) in alone.items()}
     for start in run.starts:
-        x, *state = (part[:, start : start + BLOCK].flatten(0, 1) for part in (run.x, *run.before))
-        named = {}
-        cells = [module for module in run.cell.modules() if isinstance(module, Cell)]
-        for cell in cells:
-            vars(cell)["name_gate"] = partial(_keep, named, cell, len(x))
-        with run.precision:
-            run.cell(x, tuple(state))
-        for cell in cells:
-            del cell.name_gate
-        blocks.append(named)
-    gates = {}
-    for name, gate in named.items():
-        values = torch.cat([block[name].values.unflatten(0, (len(run.x), -1)) for block in blocks], 1)
-        gates[name] = Gate(values.where(run.live[..., None], math.nan), gate.retains)
-    return gates
+        arguments = [part[:, start : start + BLOCK].flatten(0, 1) for part in (run.x, *run.before)]
+        named, count = _named(run, arguments), len(arguments[0])
+        if named.keys() != alone.keys():
+            raise LonglagError(f"{type(run.cell).__name__} must name the same gates at every step.")
+        for name, (value, retains) in named.items():
+            # A gate that is made of weights alone has no batch axis: its shape is the same for one sample.
+            rows = 1 if value.shape == alone[name][0].shape else count
+            if rows < count and retains in run.cell.state_names:
+                part = run.first[run.cell.state_names.index(retains)]
+                shapes[name] = (1,) * (part.dim() - 1 - len(shapes[name])) + shapes[name]
+            blocks[name].append(value.reshape(rows, -1).expand(count, -1).unflatten(0, (len(run.x), -1)))
+    return {
+        name: Gate(torch.cat(blocks[name], 1).where(run.live[..., None], math.nan), retains, shapes[name])
+        for name, (_, retains) in alone.items()
+    }
+
+
+@torch.no_grad()
+def _named(run: Trajectory, arguments: list[Tensor]) -> _Named:
+    """What one step on `arguments`, the input and the state, passes to `name_gate`."""
+    named: _Named = {}
+    cells = [module for module in run.cell.modules() if isinstance(module, Cell)]
+    for cell in cells:
+        vars(cell)["name_gate"] = partial(_keep, named, cell, run.x.device)
+    with run.precision:
+        run.cell(arguments[0].clone(), cloned(arguments[1:]))
+    for cell in cells:
+        del cell.name_gate
+    return named
 
 
 def _keep(
-    named: dict[str, Gate], cell: Cell, count: int, name: str, value: Tensor, retains: str | None = None
+    named: _Named, cell: Cell, device: torch.device, name: str, value: Tensor, retains: str | None = None
 ) -> Tensor:
     if name in named:
         raise LonglagError(
@@ -137,7 +169,5 @@ def _keep(
         )
     if retains is not None and retains not in cell.state_names:
         raise unknown(f"state for gate {name!r} to retain:", retains, cell.state_names)
-    # A gate that is made of weights alone has no batch axis.
-    batched = value.shape[:1] == (count,) and (value.dim() > 1 or count != cell.hidden_size)
-    named[name] = Gate(value.double().reshape(count if batched else 1, -1).expand(count, -1).clone(), retains)
+    named[name] = torch.as_tensor(value, dtype=torch.float64, device=device).clone(), retains
     return value

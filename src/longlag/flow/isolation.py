@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -54,11 +55,39 @@ def frozen_copy(module: Module) -> Module:
     """A copy in float64 and evaluation mode whose weights take no gradient."""
     copies: dict[int, Any] = {}
     # Walking the attributes also finds tensors that were never registered, which `.double()` would miss.
-    for tensor in tree_leaves([vars(part) for part in module.modules()]):
+    held = _held(module)
+    for tensor in held:
         if isinstance(tensor, Tensor):
             wide = widened(tensor).detach().clone()
             copies[id(tensor)] = nn.Parameter(wide, False) if isinstance(tensor, nn.Parameter) else wide
-    return copy.deepcopy(module, copies).eval()
+    return _copied(module, held, copies).eval()
+
+
+def copied(module: Module) -> Module:
+    """A deep copy in which a stored function that uses `self`, such as a lambda, uses the copy."""
+    return _copied(module, _held(module), {})
+
+
+def _held(module: nn.Module) -> list[Any]:
+    """What the attributes of the module and its submodules hold, also inside lists and dictionaries."""
+    values = (value for part in module.modules() for value in vars(part).values())
+    # Most are empty tables of hooks, which take long to flatten.
+    return tree_leaves([value for value in values if not isinstance(value, dict) or value])
+
+
+def _copied(module: Module, held: list[Any], copies: dict[int, Any]) -> Module:
+    functions = [value for value in held if isinstance(value, FunctionType) and value.__closure__]
+    for function in functions:
+        closure = tuple(CellType() for _ in function.__closure__ or ())
+        twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        copies[id(function)] = twin
+    module = copy.deepcopy(module, copies)
+    for function in functions:
+        for old, new in zip(function.__closure__ or (), copies[id(function)].__closure__, strict=True):
+            with suppress(ValueError):  # a variable that was never assigned
+                new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
+    return module
 
 
 class Promoting(TorchFunctionMode):
@@ -69,7 +98,8 @@ class Promoting(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
+        wide = [tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors]
+        if any(wide) and (not all(wide) or any(tensor.is_inference() for tensor in tensors)):
             name = getattr(func, "__name__", "")
             # What is written to must stay the caller's own tensor.
             written = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from longlag.errors import LonglagError
 from longlag.flow.isolation import Model, isolated, layers_of
-from longlag.flow.step import Gradients, continuous, dense, leaves, pulled_back
+from longlag.flow.step import Gradients, cloned, continuous, dense, leaves, pulled_back
 from longlag.flow.trajectory import Trajectory, run_layers
 from longlag.layers import Lengths
 
@@ -98,7 +98,7 @@ def _jacobians(runs: list[Trajectory], at: tuple[Tensor, Tensor]) -> Tensor:
     for run in runs:
         before = leaves(tuple(part[at] for part in run.before))
         with run.precision:
-            x, after = run.cell(x, before)
+            x, after = run.cell(x.clone(), cloned(before))
         old += continuous(before)
         new += continuous(after)
     flat = _flat(new)

@@ -12,7 +12,7 @@ from longlag.cell import Cell
 from longlag.flow.gradient import Loss, layer_gradients, output_gradient
 from longlag.flow.isolation import Model, isolated, layers_of
 from longlag.flow.scaled import Scaled, joint_log10_norm
-from longlag.flow.step import continuous, dense, leaves, pulled_back
+from longlag.flow.step import cloned, continuous, dense, leaves, pulled_back
 from longlag.flow.trajectory import States, Trajectory, run_layers
 from longlag.layers import Lengths
 
@@ -62,7 +62,7 @@ def _ratios(cell: Cell, run: Trajectory, gradient: list[Scaled], dtype: torch.dt
         )
 
     x, *before = leaves(tuple(map(narrowed, (run.x, *run.before))))
-    old, new = continuous(tuple(before)), continuous(tuple(cell.step(x, tuple(before))))
+    old, new = continuous(tuple(before)), continuous(tuple(cell.step(x.clone(), cloned(before))))
     back = dense(
         pulled_back(new, [narrowed(part.plain(norm)) for part in gradient], old, create_graph=True), old
     )

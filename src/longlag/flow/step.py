@@ -65,6 +65,11 @@ def leaves(state: State) -> State:
     return cut
 
 
+def cloned(parts: Sequence[Tensor]) -> State:
+    """Arguments that a step may write to, as in `h += x`, without harm to the record of a run."""
+    return tuple([part.clone() for part in parts])
+
+
 def pulled_back(
     outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Tensor], **options: bool
 ) -> list[Tensor | None]:
@@ -81,27 +86,35 @@ def dense(gradients: Sequence[Tensor | None], like: Sequence[Tensor]) -> Gradien
     return tuple(torch.zeros_like(t) if g is None else g for g, t in zip(gradients, like, strict=True))
 
 
-def precision_for(cell: Cell, x: Tensor, state: State) -> AbstractContextManager[Any]:
-    """Check one step's shapes, and give a context for the cell: it promotes float32 constants, if need be."""
-    with torch.no_grad():
-        try:
-            cell(x.clone(), tuple(part.clone() for part in state))
-        except RuntimeError:
-            with Promoting():
-                cell(x.clone(), tuple(part.clone() for part in state))
-            return Promoting()
-    return nullcontext()
+@torch.no_grad()
+def trial(cell: Cell, x: Tensor, state: State) -> tuple[AbstractContextManager[Any], bool]:
+    """Check one step's shapes. Give a context for the cell, and whether it writes to its arguments.
+
+    The context promotes float32 constants, if need be.
+    """
+    arguments = cloned((x, *state))
+    precision: AbstractContextManager[Any] = nullcontext()
+    try:
+        cell(arguments[0], arguments[1:])
+    except RuntimeError:
+        precision = Promoting()
+        with precision:
+            cell(arguments[0], arguments[1:])
+    return precision, any(argument._version for argument in arguments)
 
 
-def autograd_step(cell: Cell, precision: AbstractContextManager[Any], input_gradient: bool) -> Step:
+def autograd_step(
+    cell: Cell, precision: AbstractContextManager[Any], writes: bool, input_gradient: bool
+) -> Step:
     """The step that defines the result. It serves any cell."""
 
     def forward(x: Tensor, state: State) -> tuple[Tensor, State, Any]:
         x, old = x.detach().requires_grad_(input_gradient), leaves(state)
+        given = cloned((x, *old)) if writes else (x, *old)
         with precision:
-            new = contiguous(cell.step(x, old))
+            new = contiguous(cell.step(given[0], given[1:]))
             handed = leaves(new)
-            y = cell.output(x, handed)
+            y = cell.output(given[0], handed)
         return y.detach(), handed, ([x] * input_gradient, *map(continuous, (old, new, handed)), y)
 
     def through_output(saved: Any, gradients: Gradients) -> Sequence[Any]:
@@ -117,7 +130,7 @@ def autograd_step(cell: Cell, precision: AbstractContextManager[Any], input_grad
 
 def replayed_step(step: Step, cell: Cell, x: Tensor, state: State) -> Step:
     """A replay of what `step` does on this example, or `step` itself if it might do otherwise on another."""
-    x, state = x.contiguous().clone(), tuple(part.clone() for part in state)
+    x, state = x.contiguous().clone(), cloned(state)
     attributes = _attributes(cell)
     tape = Tape([x, *state])
     with tape, tape.guard():

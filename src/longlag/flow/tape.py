@@ -5,6 +5,8 @@ On the small tensors of one timestep, that bookkeeping costs more than the arith
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,6 +18,11 @@ aten = torch.ops.aten
 _ALIASES = {aten.detach.default, aten.alias.default}
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}
 _WITH_SUM = {aten.mm.default: aten.addmm.default, aten.mul.Tensor: aten.addcmul.default}
+# For these, torch's own function takes the same arguments as the operator and is quicker to call.
+_DIRECT = {
+    operator: getattr(torch, operator.overloadpacket.__name__)
+    for operator in (*_ARITHMETIC, *_WITH_SUM, *_WITH_SUM.values(), aten.tanh.default, aten.sigmoid.default)
+}
 _VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
@@ -60,11 +67,13 @@ class Tape(TorchDispatchMode):
             self._aliases[id(result)] = result, self._source(args[0])
             return result
         operation = Operation(function, self._source(args), self._source(kwargs or {}), result)
-        self.operations.append(operation)
-        if function._schema.is_mutable and not self._writes:
+        if function._schema.is_mutable:
             # A write can reach any tensor through a view, so beside one nothing counts as constant or unused.
             self._writes = True
             self.add_inputs(tensor for earlier in self.operations for tensor in earlier.makes)
+            # One that no operation made, such as a buffer, is no variable of a replay.
+            self.replayable &= all(id(tensor) in self._varying for tensor in operation.makes)
+        self.operations.append(operation)
         random = torch.Tag.nondeterministic_seeded in function.tags
         if self._writes or random or any(id(tensor) in self._varying for tensor in operation.reads):
             self.add_inputs(operation.makes)
@@ -94,21 +103,24 @@ class Tape(TorchDispatchMode):
             kept = _with_sums_joined(kept, _tensors(outputs))
         local = set(map(id, _tensors([inputs, *(operation.makes for operation in kept)])))
         constants: dict[str, Any] = {}
+        names: dict[int, str] = {}
 
         def text(value: Any, nothing: str = "None") -> str:
             if value is None:
                 return nothing
             if isinstance(value, tuple | list):
                 return f"({''.join(text(item, nothing) + ', ' for item in value)})"
+            name = names.setdefault(id(value), f"v{len(names)}")
             if id(value) not in local:
-                constants[f"v{id(value)}"] = value
-            return f"v{id(value)}"
+                constants[name] = value
+            return name
 
         lines = ["def replay(*inputs):", f"{text(inputs, '_')} = inputs"]
         for o in kept:
             arguments = [*map(text, o.args), *(f"{key}={text(value)}" for key, value in o.kwargs.items())]
-            lines.append(f"{text(o.result, '_')} = {text(o.function._op)}({', '.join(arguments)})")
-        exec("\n    ".join([*lines, f"return {text(outputs)}"]), constants)
+            function = _DIRECT.get(o.function, o.function._op)
+            lines.append(f"{text(o.result, '_')} = {text(function)}({', '.join(arguments)})")
+        exec(_compiled("\n    ".join([*lines, f"return {text(outputs)}"])), constants)
         return constants.pop("replay")
 
     def _source(self, value: Any) -> Any:
@@ -137,6 +149,11 @@ class _Guard(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr"):
             self.tape.replayable = False
         return func(*args, **(kwargs or {}))
+
+
+@lru_cache(256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<replay>", "exec")
 
 
 def _cheaper(operation: Operation) -> Operation:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longlag.cell import State, describe
+from longlag.cell import State, check_state_names, describe
 from longlag.errors import LonglagError
 from longlag.flow.isolation import Model, frozen_copy, layers_of, widened
-from longlag.flow.step import autograd_step, continuous, precision_for, replayed_step
+from longlag.flow.step import autograd_step, continuous, replayed_step, trial
 from longlag.layers import Lengths, Recurrent
 
 BLOCK = 128
@@ -48,6 +48,7 @@ class Trajectory:
         keep_states: bool,
     ) -> None:
         self.cell = frozen_copy(layer.cell)
+        check_state_names(self.cell)
         state, checked = Recurrent(self.cell).checked(x, state, lengths)
         batch, time, _ = x.shape
         if batch == 0 or time == 0:
@@ -60,8 +61,8 @@ class Trajectory:
         self.input_gradient = input_gradient
         self.first = state = tuple(widened(part).detach().to(x.device).contiguous() for part in state)
         self.differentiable = [k for k, part in enumerate(state) if continuous((part,))]
-        self.precision = precision_for(self.cell, self.x[:, 0], state)
-        reference = autograd_step(self.cell, self.precision, input_gradient)
+        self.precision, writes = trial(self.cell, self.x[:, 0], state)
+        reference = autograd_step(self.cell, self.precision, writes, input_gradient)
         self.step = replayed_step(reference, self.cell, self.x[:, 0], state)
         self.starts = range(0, time, BLOCK)
         self.y = self.x.new_empty(batch, time, self.cell.output_size)

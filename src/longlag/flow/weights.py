@@ -11,8 +11,8 @@ from longlag.errors import LonglagError
 from longlag.flow.gradient import LayerGradients, Loss, layer_gradients, output_gradient
 from longlag.flow.isolation import Model, isolated, layers_of
 from longlag.flow.profile import at_step, scored_prefix, unit_loss
-from longlag.flow.scaled import Scaled, common_exponent, joint_log10_norm, rows, total
-from longlag.flow.step import continuous, dense, pulled_back
+from longlag.flow.scaled import Scaled, common_exponent, rows, total
+from longlag.flow.step import cloned, continuous, dense, pulled_back
 from longlag.flow.trajectory import Trajectory, run_layers
 from longlag.layers import Lengths, Recurrent
 
@@ -67,17 +67,20 @@ def truncation(model: Model, x: Tensor, mask: Tensor | None = None, loss: Loss =
         gradients = layer_gradients(runs, output_gradient(runs[-1], at_step(loss, last)))
         # The far end comes first: the tail is then a sum, not a difference that rounding would swamp.
         steps = last - torch.arange(x.shape[1], device=x.device).flip(0)[:, None]
-        layers = []
-        for layer, run, gradient in zip(layers_of(model), runs, gradients, strict=True):
-            weights, tail, norms = list(_trainable(layer, run).values()), None, []
-            for part in _parts(run, gradient, weights, steps) if weights else ():
-                tail = part if tail is None else total([tail, part])
-                norms.append(torch.cat([part.log10_norm(), tail.log10_norm()]))
-            if norms:
-                layers.append(torch.cat(norms, 1).flip(1))
-        if not layers:
+        copies = [_trainable(layer, run) for layer, run in zip(layers_of(model), runs, strict=True)]
+        # Layers may share a weight, so each one's part is laid out over all weights, and the parts are added.
+        every = {original: copy for weights in copies for original, copy in weights.items()}
+        if not every:
             raise LonglagError("The model has no trainable weights, so there is no weight gradient to split.")
-        parts, tails = joint_log10_norm(layers)
+        layers = [
+            _parts(run, gradient, list((every | weights).values()), steps)
+            for run, gradient, weights in zip(runs, gradients, copies, strict=True)
+        ]
+        tail, norms = None, []
+        for part in map(total, zip(*layers, strict=True)):
+            tail = part if tail is None else total([tail, part])
+            norms.append(torch.cat([part.log10_norm(), tail.log10_norm()]))
+        parts, tails = torch.cat(norms, 1).flip(1)
         return Truncation(parts - tails[0], tails - tails[0])
 
 
@@ -107,7 +110,7 @@ def _parts(
             if first.requires_grad:
                 old[k] = first[samples].where(rows(at[1] == 0, old[k]), old[k])
         with run.precision:
-            new = tuple(run.cell.step(x, tuple(old)))
+            new = tuple(run.cell.step(x, cloned(old)))
             y = run.cell.output(x, tuple(part.detach() for part in new))
         here = [Scaled(source.values[at], source.exponent[at]) for source in sources]
         unit = common_exponent(torch.cat([source.exponent for source in here]), 0)
