@@ -2,6 +2,8 @@ import copy
 import inspect
 import itertools
 import pkgutil
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,10 +75,16 @@ class ModuleCell(Cell):
 
 
 def _build(target: str, input_size: int, hidden_size: int, options: dict[str, Any]) -> nn.Module:
+    # A console script, unlike `python`, does not look for modules in the working directory.
+    local = Path.cwd() / target.partition(".")[0]
+    if (local.is_dir() or Path(f"{local}.py").is_file()) and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         kind = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise LonglagError(f"Cannot import target {target!r}: {error}. Write it as package.Class.") from error
+    if isinstance(kind, type) and issubclass(kind, nn.RNNBase):
+        raise LonglagError(f"{target} is a whole layer, not one step. Use a cell, such as torch.nn.GRUCell.")
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise LonglagError(f"target must name a subclass of torch.nn.Module, and {target!r} does not.")
     try:
@@ -90,6 +98,8 @@ def _build(target: str, input_size: int, hidden_size: int, options: dict[str, An
 def _example(module: nn.Module, input_size: int, hidden_size: int) -> tuple[bool, Tensor, Any]:
     """Whether the module returns a pair of output and state, and the two, found by feeding results back."""
     module = copy.deepcopy(module).eval()
+    for weight in module.parameters():
+        weight += 0.01  # or a learned first state that begins at zero would pass for a fixed one
     x, zero = torch.ones(5, input_size), torch.zeros(5, hidden_size)
     name, errors = type(module).__name__, []
     for first, paired in itertools.product([None, zero, *((zero,) * n for n in (2, 1, 3, 4))], (False, True)):
@@ -103,7 +113,9 @@ def _example(module: nn.Module, input_size: int, hidden_size: int) -> tuple[bool
         if output.dim() != 2 or any(len(part) != len(x) for part in tree_leaves(state)):
             continue
         if first is None and not all(map(torch.equal, tree_leaves(result), again)):
-            raise LonglagError(f"{name} does not start from a zero state. Write a Cell with initial_state.")
+            raise LonglagError(
+                f"{name} does not start from a fixed zero state. Write a Cell with initial_state."
+            )
         return paired, output, state
     reason = f" ({type(errors[0]).__name__}: {errors[0]})" if errors else ""
     raise LonglagError(

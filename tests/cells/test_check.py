@@ -1,6 +1,8 @@
 """`longlag check` on sound cells, and on planted faults whose line is marked."""
 
 import pytest
+import torch
+from torch import nn
 
 import longlag
 from longlag import LonglagError, cli
@@ -58,6 +60,10 @@ SOUND = {
 }
 FAULTS = [
     ("building", "build", "self.extra = nn.Linear(hidden, 3)"),
+    ("building", "build", "self.extra = [nn.Linear(3, 3)]"),
+    ("building", "build", "self.extra = torch.ones(3, requires_grad=True)"),
+    ("building", "build", "self.extra = 0.1 * nn.Parameter(torch.ones(3))"),
+    ("building", "build", "self.register_buffer('extra', self.input.weight.T)"),
     ("shapes", "step", "drive = drive + self.input(h)"),
     ("shapes", "end", "return h"),
     ("shapes", "end", "return (h.squeeze(),)"),
@@ -71,6 +77,7 @@ FAULTS = [
     ("determinism", "step", "drive = drive * (random.random() if self.training else 1)"),
     ("determinism", "step", "drive = drive / (1 + next(CLOCK))"),
     ("chunks", "step", "self.t += 1; drive = drive / self.t"),
+    ("chunks", "step", "self.input.weight.data.mul_(0.9)"),
     ("samples", "step", "centre = drive.mean(0)\n        drive = drive - centre"),
     ("samples", "step", "drive = self.norm(drive)"),
     ("samples", "step", "drive = drive / len(x)"),
@@ -80,6 +87,8 @@ FAULTS = [
     ("gradients", "helper", "h = Doubling.apply(h)"),
     ("gradients", "step", "drive = drive.log()"),
     ("gradients", "step", "drive = (drive - drive).sqrt() + drive"),
+    ("gradients", "step", "h = h.detach() if self.training else h"),
+    ("gradients", "end", "h *= 2; return (h,)"),
     ("gates", "step", "h = self.name_gate('f', drive.sigmoid(), retains='c') * h"),
 ]
 
@@ -117,6 +126,47 @@ def test_a_sound_file_passes_and_shows_its_profile(plant, capsys):
 @pytest.mark.parametrize("name", cells.all())
 def test_each_stock_cell_passes(name):
     longlag.check_cell(name, hidden_size=6, fused=False)
+
+
+class Tanh(longlag.Cell):
+    def __init__(self, input_size, hidden_size, wrap=lambda linear: linear, dropout=0.0):
+        super().__init__(input_size, hidden_size)
+        self.input, self.dropout = wrap(nn.Linear(input_size, hidden_size)), nn.Dropout(dropout)
+        self.drive = lambda x: self.input(x)
+
+    def step(self, x, state):
+        return (torch.tanh(self.dropout(state[0]) + self.drive(x)),)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_lambda_on_self_and_normalised_weights_are_no_faults(wrap):
+    longlag.check_cell(Tanh, fused=False, wrap=wrap)
+
+
+def test_a_cell_that_trains_eagerly_is_not_called_fused():
+    with pytest.raises(LonglagError, match="cannot run fused"):
+        longlag.check_cell(Tanh, fused=True, dropout=0.5)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"state_names": "hidden"}, "tuple of distinct names"),
+        ({"state_names": ("h", "h")}, "tuple of distinct names"),
+        ({"step": lambda self, x, h, c: (h, c)}, r"(?s)must take \(self, x, state\).*lambda self, x, h, c"),
+        ({"output": lambda self, x, state: state[0] @ torch.eye(32)}, "not in float64.*register_buffer"),
+        ({"step": lambda self, x, state: (self.name_gate("f", x, "h").sum(1, True) + state[0],)}, "retain"),
+    ],
+)
+def test_a_slip_gets_its_own_advice(members, message):
+    with pytest.raises(LonglagError, match=message):
+        longlag.check_cell(type("Slip", (Tanh,), members), fused=False)
+
+
+def test_a_built_cell_is_refused():
+    with pytest.raises(LonglagError, match="Pass the class, Tanh"):
+        longlag.check_cell(Tanh(3, 4))
 
 
 def test_an_authors_test_takes_a_class_and_raises():

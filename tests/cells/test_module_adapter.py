@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 import torchrecurrent
@@ -46,9 +48,18 @@ class StartsFromOne(NeedsItsState):
         return self.input(x) + (1 if state is None else state)
 
 
+class LearnsItsStart(NeedsItsState):
+    def __init__(self, input_size, hidden_size):
+        super().__init__(input_size, hidden_size)
+        self.first = nn.Parameter(torch.zeros(hidden_size))
+
+    def forward(self, x, state=None):
+        return self.input(x) + (self.first if state is None else state)
+
+
 @pytest.fixture
 def here(monkeypatch):
-    for kind in (NeedsItsState, StartsFromOne):
+    for kind in (NeedsItsState, StartsFromOne, LearnsItsStart):
         monkeypatch.setattr(nn, kind.__name__, kind, raising=False)
 
 
@@ -59,6 +70,13 @@ def test_a_module_without_a_default_state_gets_zeros_and_its_options(here):
     first, second = cell.module.input(x).unbind(1)
     torch.testing.assert_close(y[:, 1], 0.25 * first + second)
     assert len(state) == 2
+
+
+def test_a_module_in_the_working_directory_is_found(tmp_path, monkeypatch):
+    (tmp_path / "my_own_cells.py").write_text("from torch import nn\nclass Mine(nn.RNNCell): pass\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    assert type(adapted("my_own_cells.Mine").module).__name__ == "Mine"
 
 
 def test_project_serves_a_module_that_needs_equal_sizes():
@@ -75,9 +93,10 @@ def test_project_serves_a_module_that_needs_equal_sizes():
         ("torch.nn.NoCell", {}, "Cannot import"),
         ("math.hypot", {}, "subclass of torch.nn.Module"),
         ("torch.nn.Linear", {}, "not one step"),
-        ("torch.nn.LSTM", {}, "not one step"),
+        ("torch.nn.LSTM", {}, "whole layer"),
         ("torch.nn.GRUCell", {"bais": False}, "bais"),
         ("torch.nn.StartsFromOne", {}, "zero state"),
+        ("torch.nn.LearnsItsStart", {}, "zero state"),
     ],
 )
 def test_what_is_no_cell_is_refused(here, target, options, message):

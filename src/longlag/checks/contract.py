@@ -1,6 +1,6 @@
 """One function for each promise that a cell makes. Each takes a cell that it may change."""
 
-import copy
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from longlag.cell import Cell
-from longlag.checks.lines import Line, Trace, first_where
+from longlag.checks.lines import Line, Trace, first_where, raised_at
 from longlag.errors import LonglagError
-from longlag.flow.gates import gate_values
+from longlag.flow.gates import gate_values, retention
+from longlag.flow.isolation import copied
 from longlag.layers import Recurrent
 
 # Primes, so that the batch axis can be told from the others.
@@ -40,6 +41,14 @@ def shapes(cell: Cell) -> None:
             # The message names the method. One about the state as a whole concerns the initial one.
             method = next((m for m in ("step", "output") if f".{m} " in str(error)), "initial_state")
             raise Fault(str(error), _trace(cell, x).returns.get(method)) from None
+        except RuntimeError as error:
+            if dtype == torch.float32:
+                raise
+            raise Fault(
+                f"The cell runs in float32 but not in float64 ({error}). Keep a constant tensor with "
+                "register_buffer, and take a new tensor's dtype from the input.",
+                raised_at(error),
+            ) from error
 
 
 def arguments(cell: Cell) -> None:
@@ -56,7 +65,7 @@ def arguments(cell: Cell) -> None:
 
 def chunks(cell: Cell) -> None:
     """Two chunks, with the state handed on, give what one sequence does: nothing is kept elsewhere."""
-    x, twins = _inputs(cell), [copy.deepcopy(cell) for _ in range(4)]
+    x, twins = _inputs(cell), [copied(cell) for _ in range(4)]
     torch.default_generator.manual_seed(0)
     whole = _run(twins[0], x)
     torch.default_generator.manual_seed(0)
@@ -75,7 +84,7 @@ def determinism(cell: Cell) -> None:
     x = _inputs(cell)
     for training, advice in ((False, "Draw noise only if self.training"), (True, "Draw noise with torch")):
         seeds = 0, int(not training)
-        twins = [partial(_seeded, copy.deepcopy(cell).train(training), x, seed) for seed in seeds]
+        twins = [partial(_seeded, copied(cell).train(training), x, seed) for seed in seeds]
         if not _close(twins[0](), twins[1](), 0):
             line = first_where([Trace(twin, cell) for twin in twins], _differ)
             raise Fault(f"Two runs on the same input differ. {advice}, and keep no global state.", line)
@@ -86,7 +95,7 @@ def samples(cell: Cell) -> None:
     for training, batch in ((True, BATCH), (False, OTHER_BATCH)):
         x, other = _inputs(cell), _inputs(cell, batch)
         other[0] = x[0]
-        twins = [partial(_seeded, copy.deepcopy(cell).train(training), given, 0) for given in (x, other)]
+        twins = [partial(_seeded, copied(cell).train(training), given, 0) for given in (x, other)]
         ours, theirs = ([part[0] for part in tree_leaves(twin())] for twin in twins)
         if not _close(ours, theirs):
             line = first_where(
@@ -112,6 +121,13 @@ def padding(cell: Cell) -> None:
 
 def gradients(cell: Cell) -> None:
     """Results are finite, and their derivatives by the input and the weights equal finite differences."""
+    _gradients(cell)
+    # Finite differences say nothing of a cell that updates itself in training, as spectral norm does.
+    if not _trace(cell.train(), _inputs(cell)).writes:
+        _gradients(cell)
+
+
+def _gradients(cell: Cell) -> None:
     layer, x = Recurrent(cell, "eager"), _inputs(cell)
     # Weights that start at exactly zero may sit on a kink.
     weights = {name: w.detach() + 0.01 * torch.randn_like(w) for name, w in layer.named_parameters()}
@@ -123,12 +139,20 @@ def gradients(cell: Cell) -> None:
         x_moved, *rest = (
             t + a * d for t, a, d in zip((x, *weights.values()), amounts, directions, strict=True)
         )
+        torch.default_generator.manual_seed(0)
         return torch.func.functional_call(layer, dict(zip(weights, rest, strict=True)), (x_moved,))
 
     zero, step = x.new_zeros(len(directions), requires_grad=True), 1e-7
     if not all(part.isfinite().all() for part in tree_leaves(moved(zero))):
         line = first_where([Trace(partial(moved, zero), cell)], lambda value: not value.isfinite().all())
         raise Fault("The result is not finite.", line)
+    if _overwritten(moved(zero), zero):
+        values = Trace(partial(moved, zero), cell).values
+        later = itertools.dropwhile(lambda value: not _overwritten(value.tensor, zero), values)
+        raise Fault(
+            "A value that the backward pass needs is changed in place. Make a new tensor.",
+            next((value.line for value in later if value.in_place), None),
+        )
     if torch.autograd.gradcheck(
         lambda amounts: _digest(moved(amounts)), zero, eps=step, raise_exception=False
     ):
@@ -145,7 +169,9 @@ def gradients(cell: Cell) -> None:
 
 def gates(cell: Cell) -> None:
     """The probe can read the gates that the cell names."""
-    gate_values(Recurrent(cell, "eager"), _inputs(cell))
+    layer, x = Recurrent(cell, "eager"), _inputs(cell)
+    if any(gate.retains for gate in gate_values(layer, x).values()):
+        retention(layer, x)
 
 
 CONTRACT: list[Callable[[Cell], None]] = [
@@ -190,6 +216,16 @@ def _expect_dtype(cell: Cell, x: Tensor, results: dict[str, Any]) -> None:
                     f"{method} gives {part.dtype} in a cell of {x.dtype}. Take the dtype from a weight.",
                     Trace(call, cell).returns.get(method),
                 )
+
+
+def _overwritten(results: Any, source: Tensor) -> bool:
+    try:
+        torch.autograd.grad(_digest(results) + 0 * source.sum(), source, retain_graph=True)
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        return True
+    return False
 
 
 def _close(a: Any, b: Any, tolerance: float = 1e-8) -> bool:

@@ -26,20 +26,30 @@ class Line(NamedTuple):
 
 
 class Value(NamedTuple):
-    """A copy of a tensor, and the line that left it in a variable or returned it."""
+    """A copy of a tensor, and the line that left it in a variable or returned it, perhaps in place."""
 
     line: Line
     tensor: Tensor
+    in_place: bool
 
 
 class Trace:
     """What the author's lines did during `run()`.
 
     `values` are in order of appearance. `returns` has the line at which each function last returned, and
-    `writes` the lines after which one of `watched`, or an attribute of `cell`, had changed.
+    `writes` the lines after which one of `watched`, or an attribute of `cell`, had changed. `reached` is the
+    first line after which `until` held of a function's variables.
     """
 
-    def __init__(self, run: Callable[[], object], cell: nn.Module, watched: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        run: Callable[[], object],
+        cell: nn.Module,
+        watched: Sequence[Tensor] = (),
+        until: Callable[[dict[str, object]], bool] = lambda _: False,
+    ) -> None:
+        self.reached: Line | None = None
+        self._until = until
         self.values: list[Value] = []
         self.returns: dict[str, Line] = {}
         self.writes: list[Line] = []
@@ -67,6 +77,8 @@ class Trace:
     def _follow(self, frame: FrameType, event: str, result: Any) -> Any:
         line = self._lines.get(frame)
         self._note([dict(frame.f_locals), result if event == "return" else None], line)
+        if self.reached is None and self._until(frame.f_locals):
+            self.reached = line
         self._lines[frame] = Line(frame.f_code.co_filename, frame.f_lineno)
         if event == "return":
             self.returns[frame.f_code.co_name] = self._lines.pop(frame)
@@ -75,17 +87,22 @@ class Trace:
     def _note(self, variables: Any, line: Line | None) -> None:
         for tensor in tree_leaves(variables):
             if isinstance(tensor, Tensor) and (id(tensor), tensor._version) not in self._seen:
+                in_place = any((id(tensor), version) in self._seen for version in range(tensor._version))
                 self._seen[id(tensor), tensor._version] = tensor
                 if line:
                     with torch.enable_grad():
-                        self.values.append(Value(line, tensor.clone()))
+                        self.values.append(Value(line, tensor.clone(), in_place))
         if line and (stamp := self._current_stamp()) != self._stamp:
             self._stamp = stamp
             self.writes.append(line)
 
-    def _current_stamp(self) -> list[tuple[int, int]]:
+    def _current_stamp(self) -> list[object]:
         held = tree_leaves([self._watched, [vars(module) for module in self._cell.modules()]])
-        return [(id(value), value._version if isinstance(value, Tensor) else 0) for value in held]
+        # A write through `.data` shows only in the values. As text, a NaN equals itself.
+        return [
+            (id(v), v._version, str(v.detach().sum().item())) if isinstance(v, Tensor) else id(v)
+            for v in held
+        ]
 
 
 def first_where(traces: Iterable[Trace], faulty: Callable[..., bool]) -> Line | None:
@@ -99,6 +116,8 @@ def first_where(traces: Iterable[Trace], faulty: Callable[..., bool]) -> Line | 
 def raised_at(error: BaseException) -> Line | None:
     """The innermost of the author's lines in the error's traceback."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_authors(frame.filename)]
+    if frames and isinstance(error, longlag.LonglagError) and (frames[-1].line or "").startswith("raise "):
+        return None  # the cell refuses its options, and is not at fault
     return Line(frames[-1].filename, frames[-1].lineno or 0) if frames else None
 
 
@@ -109,4 +128,8 @@ def _is_authors(file: str) -> bool:
     if path.is_relative_to(core):
         return path.is_relative_to(core / "plugins")
     standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
-    return not (standard or file.startswith("<frozen") or path.is_relative_to(Path(torch.__file__).parent))
+    return not (
+        standard
+        or file.startswith(("<frozen", "<replay"))
+        or path.is_relative_to(Path(torch.__file__).parent)
+    )

@@ -1,6 +1,5 @@
 """Runs the checks on a cell, and words what goes wrong."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,12 +7,13 @@ from typing import Any
 
 import torch
 
-from longlag.cell import Cell, describe
+from longlag.cell import Cell
+from longlag.checks.construction import constructed
 from longlag.checks.contract import CONTRACT, Fault
 from longlag.checks.engines import compare_engines
 from longlag.checks.lines import raised_at
 from longlag.errors import LonglagError
-from longlag.flow.isolation import isolated
+from longlag.flow.isolation import copied, isolated
 from longlag.registry import cells
 
 INPUT_SIZE, HIDDEN_SIZE = 3, 32
@@ -32,6 +32,8 @@ def check_cell(
 
     A cell that cannot be fused passes, unless `fused` is true. `fused=False` leaves out compiling it.
     """
+    if isinstance(cell, Cell):
+        raise LonglagError(f"check_cell builds the cell itself. Pass the class, {type(cell).__name__}.")
     built = build(
         partial(cells[cell].build if isinstance(cell, str) else cell, input_size, hidden_size, **options)
     )
@@ -44,26 +46,21 @@ def check_cell(
 def build(make: Callable[[], Cell]) -> Cell:
     """The cell that is checked: always the same one, and in evaluation mode."""
     with _checking("building"):
-        cell = make()
-        if not isinstance(cell, Cell):
-            raise Fault(f"Expected a longlag.Cell, got {describe(cell)}.", None)
-        if not hasattr(cell, "hidden_size"):
-            raise Fault("The constructor must call super().__init__(input_size, hidden_size).", None)
-        return cell.eval()
+        return constructed(make).eval()
 
 
 def passed_checks(cell: Cell) -> Iterator[str]:
     """The name of each check as it passes. The first one that fails raises."""
     for check in CONTRACT:
         with _checking(check.__name__):
-            check(copy.deepcopy(cell).double())
+            check(copied(cell).double())
         yield check.__name__
 
 
 def why_not_fused(cell: Cell) -> str | None:
-    """None if the cell runs fused. Raises if it then computes anything but what the eager loop does."""
+    """None if the cell runs fused, in training and evaluation. Raises if that differs from the eager loop."""
     with _checking("fused"):
-        return compare_engines(cell)
+        return compare_engines(copied(cell).train()) or compare_engines(cell)
 
 
 @contextmanager
