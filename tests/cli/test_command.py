@@ -109,8 +109,15 @@ EXPERIMENTS = sorted(
 )
 
 
+@pytest.fixture(scope="module")
+def default_config():
+    store_groups()
+    with hydra.initialize_config_module("longlag.conf", version_base="1.3"):
+        return resolve(hydra.compose("config", []), [])
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_experiment_gives_a_valid_config(name):
+def test_every_experiment_gives_a_valid_config(name, default_config):
     store_groups()
     with hydra.initialize_config_module("longlag.conf", version_base="1.3"):
         words = [f"experiment={name}"]
@@ -123,10 +130,10 @@ def test_every_experiment_gives_a_valid_config(name):
                 else [override.get_value_element_as_str()]
             )
             words.append(f"{override.get_key_element()}={list(values)[-1]}")
-        task = hydra.compose("config", words).task
-        if "path" in tasks[task.name].options and "path" not in task:
-            words.append("task.path=data")
-        assert resolve(hydra.compose("config", words), words) != resolve(hydra.compose("config", []), [])
+        composed = hydra.compose("config", words)
+        if "path" in tasks[composed.task.name].options and "path" not in composed.task:
+            composed = hydra.compose("config", [*words, "task.path=data"])
+        assert resolve(composed, words) != default_config
 
 
 def assert_one_message(capsys, arguments, *expected):
@@ -158,12 +165,30 @@ def assert_one_message(capsys, arguments, *expected):
         ("seed=0,1", ["seed=0,1", "-m"]),
         ("-m seed=0,1 trainer.devices=2", ["cannot use DDP"]),
         ("-m seed=0,1 hydra.sweep.subdir=same", ["share"]),
+        ("lr=0.1", ["'lr'", "optimizer.lr?"]),
+        ("-m batch_size=1,2", ["task.batch_size", "probe.batch_size"]),
+        ("trainer.max_time=5", ["trainer.max_time", "days:hours:minutes:seconds"]),
+        ("test_lengths=200", ["test_lengths", "[200]"]),
         ("reprot runs", ["'reprot'", "report"]),
     ],
 )
 def test_bad_config_is_refused_before_anything_is_written(add_plugin, capsys, arguments, expected):
     assert_one_message(capsys, arguments.split(), *expected)
-    assert not [path for path in Path().rglob("*") if path.is_file()]
+    assert not [path for path in Path().rglob("*") if path != Path("runs")]
+
+
+def test_a_directory_serves_one_run_or_one_sweep_and_no_file_of_the_users_is_overwritten(add_plugin, capsys):
+    words = tiny("trainer.max_steps=1")
+    assert main([*words, "hydra.sweep.dir=run"]) == 0 and result_of("run")["steps"] == 1
+    capsys.readouterr()
+    assert_one_message(capsys, ["-m", *words, "hydra.sweep.dir=run"], "holds a single run")
+    Path("run/config.yaml").unlink()
+    assert_one_message(capsys, [*words, "hydra.run.dir=run"], "no config.yaml", "checkpoints/last.ckpt")
+    for name, message in (("metrics.csv", "overwrite its metrics.csv"), ("multirun.yaml", "holds a sweep")):
+        Path(name).write_text("mine")
+        assert_one_message(capsys, [*words, "hydra.run.dir=."], message)
+        assert_one_message(capsys, [*words, f"hydra.run.dir={name}"], name, "a file is in the way")
+        assert Path(name).read_text() == "mine"
 
 
 @pytest.mark.parametrize(

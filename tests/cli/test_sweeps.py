@@ -15,6 +15,7 @@ from training.harness import (
     TRAP,
     assert_same_run,
     column_of,
+    config_of,
     result_of,
     start,
     tiny,
@@ -23,15 +24,23 @@ from training.harness import (
     weights_of,
 )
 
+from longlag import LonglagError
 from longlag.cli import main
 from longlag.cli import train as app
 from longlag.cli.compose import store_groups
+from longlag.cli.folders import assign_folders
 from longlag.cli.job_configs import JobConfigs
-from longlag.training.directory import locked
+from longlag.training.directory import RunDirectory, locked
 
 
 def statuses(sweep, jobs):
     return [result_of(f"{sweep}/{job}")["status"] for job in range(jobs)]
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing takes longer than a tiny sweep does."""
+    monkeypatch.setattr("longlag.report.write_report", lambda dirs: None)
 
 
 def test_a_stopped_sweep_counts_its_waiting_jobs_and_continues(add_plugin, monkeypatch, capsys):
@@ -56,6 +65,62 @@ def test_a_stopped_sweep_counts_its_waiting_jobs_and_continues(add_plugin, monke
     assert statuses("sweep", 3) == ["finished"] * 3 and Path("sweep/report.html").exists()
 
 
+def test_an_interpolation_takes_each_jobs_own_value(add_plugin, no_report):
+    words = tiny("trainer.max_steps=0", "task.length=4,7", "model.hidden_size=${task.length}")
+    assert main(["-m", *words, "hydra.sweep.dir=sweep"]) == 0
+    assert [result_of(f"sweep/{job}")["hidden_size"] for job in range(2)] == [4, 7]
+
+
+def test_a_sweep_grows_by_seeds_and_cells(add_plugin, no_report, capsys):
+    def sweep(*values):
+        return main(["-m", *tiny("trainer.max_steps=1", *values), "hydra.sweep.dir=sweep"])
+
+    assert sweep("cell=rnn,gru", "seed=1") == 0
+    before = [Path(f"sweep/{job}/result.json").read_text() for job in range(2)]
+    assert sweep("cell=lstm,gru,rnn", "seed=0,1") == 0
+    out = capsys.readouterr().out
+    assert out.count("done earlier") == 2 and "6 jobs in sweep: 6 finished" in out
+    assert [Path(f"sweep/{job}/result.json").read_text() for job in range(2)] == before
+    found = [f"{result['cell']}{result['seed']}" for result in map(result_of, sorted(Path().glob("sweep/?")))]
+    assert found == ["rnn1", "gru1", "lstm0", "lstm1", "gru0", "rnn0"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "jobs", "expected"),
+    [  # a job is its seed and its trainer.max_steps; a negative seed is a run that failed at once
+        ([], [(1, 5), (0, 5), (1, 5)], [0, 1, 2]),
+        ([(0, 5), (1, 5)], [(1, 5)], [1]),
+        ([(0, 5), (1, 5)], [(2, 9), (1, 9), (0, 9)], [2, 1, 0]),
+        ([(0, 5)], [(0, 9), (0, 5), (0, 3), (0, 5)], [1, 0, 2, 3]),
+        ([(0, 5), (0, 7)], [(0, -1), (0, 6)], [1, 0]),
+        ([(-1, 5), (0, 5)], [(0, 5), (2, 5)], [1, 0]),
+        (
+            [(0, 5), (1, 5)],
+            [(0, 5), (2, 5)],
+            "1 holds a run with another config: seed is 1 there and 2 now. ",
+        ),
+        ([(0, 5), (1, 5)], [(1, 4), (0, 4)], "0 holds a run with another config: trainer.max_steps is 5 "),
+    ],
+)
+def test_jobs_find_their_folders(tmp_path, stored, jobs, expected):
+    base = config_of()
+
+    def config(seed, steps):
+        trainer = base.trainer.model_copy(update={"max_steps": steps})
+        return base.model_copy(update={"seed": abs(seed), "trainer": trainer})
+
+    for number, (seed, steps) in enumerate(stored):
+        directory = RunDirectory(tmp_path / str(number))
+        directory.write_config(config(seed, steps))
+        directory.write_result({"status": "failed" if seed < 0 else "finished"})
+    configs = [config(*job) for job in jobs]
+    if isinstance(expected, str):
+        with pytest.raises(LonglagError, match=expected):
+            assign_folders(tmp_path, configs)
+    else:
+        assert assign_folders(tmp_path, configs) == [tmp_path / str(number) for number in expected]
+
+
 def test_job_configs_equal_hydras_own():
     store_groups()
     with hydra.initialize_config_module("longlag.conf", version_base="1.3"):
@@ -71,7 +136,7 @@ def test_job_configs_equal_hydras_own():
             assert OmegaConf.to_container(found) == OmegaConf.to_container(expected)
 
 
-def test_a_job_returns_its_best_validation_loss_or_infinity(add_plugin, monkeypatch):
+def test_a_job_returns_its_best_validation_loss_or_infinity(add_plugin, no_report, monkeypatch):
     add_plugin("trap", TRAP)
     returned, job = [], app.job
     monkeypatch.setattr(app, "job", lambda config: returned.append(job(config)))
@@ -85,13 +150,15 @@ def test_launchers_find_local_plugins_survive_a_failed_job_and_report(add_plugin
     options = ["hydra.launcher.n_jobs=2"] if launcher == "joblib" else []
     overrides = ["cell=trap", "model.hidden_size='${by_cell:{trap:3},9}'"]
     arguments = tiny(*overrides, "cell.does=raise,''", f"hydra/launcher={launcher}", *options)
+    # The second job is waiting in folder 0, so the workers must learn that each job has moved.
+    RunDirectory(Path("sweep/0")).write_config(config_of(*overrides))
     process = start("-m", *arguments, "hydra.sweep.dir=sweep")
     output = process.communicate()[0]
     assert process.returncode == 1 and "1 failed, 1 finished" in output, output
-    assert "planted fault" in Path("sweep/0/traceback.txt").read_text()
-    assert result_of("sweep/1")["threads"] <= max(os.cpu_count() // 2, 1)
-    train("serial", *overrides, f"threads={result_of('sweep/1')['threads']}")
-    assert_same_run("serial", "sweep/1")
+    assert "planted fault" in Path("sweep/1/traceback.txt").read_text()
+    assert result_of("sweep/0")["threads"] <= max(os.cpu_count() // 2, 1)
+    train("serial", *overrides, f"threads={result_of('sweep/0')['threads']}")
+    assert_same_run("serial", "sweep/0")
     assert Path("sweep/report.html").exists()
 
 

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -115,6 +116,21 @@ def test_a_browser_decodes_every_picture(report, tmp_path):
         (tmp_path / "frame.html").as_uri(),
     ]
     assert "<title>true,true,true</title>" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("room", [20, 1500])
+def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path, room):
+    write_bare_run(tmp_path / "0")
+    main([str(tmp_path)])
+    before = {file: file.read_bytes() for file in tmp_path.glob("*.*")}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(LonglagError, match="Cannot write the report"):
+            main([str(tmp_path)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(before) == 2 and {file: file.read_bytes() for file in tmp_path.glob("*.*")} == before
 
 
 def test_out_and_where(tmp_path):

@@ -12,6 +12,7 @@ from training.harness import (
     TRAP,
     assert_same_run,
     column_of,
+    config_of,
     result_of,
     rows_of,
     train,
@@ -22,6 +23,7 @@ from training.harness import (
 from longlag import LonglagError
 from longlag.training import load_run
 from longlag.training.directory import RunDirectory, locked
+from longlag.training.job import run_job
 from longlag.training.signals import Interrupted
 
 
@@ -56,7 +58,7 @@ def test_an_extended_run_equals_a_longer_one(tmp_path, first):
 
 
 def test_a_full_disk_at_any_write_leaves_whole_files_and_a_run_that_resumes(tmp_path, monkeypatch):
-    overrides = ["cell=rnn", "trainer.max_steps=7", *RANDOM]
+    config = config_of("cell=rnn", "trainer.max_steps=7", *RANDOM)
     left, fsync = math.inf, os.fsync
 
     def fill_up(descriptor):
@@ -69,18 +71,18 @@ def test_a_full_disk_at_any_write_leaves_whole_files_and_a_run_that_resumes(tmp_
 
     monkeypatch.setattr(os, "fsync", fill_up)
     left = 1000
-    train(tmp_path / "whole", *overrides)
+    run_job(config, tmp_path / "whole")
     writes = 1000 - left
     for allowed in range(2, writes):
         path, left = tmp_path / str(allowed), allowed
-        result = train(path, *overrides)
+        result = run_job(config, path)
         assert result["status"] == "failed" and "No space left" in result["error"]
         assert result_of(path)["status"] == "running"
         assert not list(path.rglob("*.partial"))
         for checkpoint in path.glob("checkpoints/*"):
             load_run(path, checkpoint)
         left = math.inf
-        train(path, *overrides)
+        run_job(config, path)
         assert_same_run(tmp_path / "whole", path)
 
 

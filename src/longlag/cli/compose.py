@@ -13,7 +13,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from longlag.errors import LonglagError, unknown
 from longlag.options import checked_options
 from longlag.registry import Plugin, cells, tasks
-from longlag.training.config import Config
+from longlag.training.config import SGD, Adam, Config, RMSprop
 
 SECTIONS = ("cell", "cells", "task", "model", "optimizer", "training", "probe", "trainer", "logger")
 
@@ -88,12 +88,25 @@ def explained(error: Exception) -> LonglagError:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return unknown(group, name, error.options)
     if found := re.match(r"Could not override '(?!hydra[./])([^'.]+)", str(error)):
+        if homes := _full_keys(found[1]):
+            return LonglagError(f"Unknown key {found[1]!r}. Did you mean {' or '.join(homes)}?")
         return unknown("key", found[1], [*Config.model_fields, "cells", "experiment"])
     if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         return LonglagError(f"{found[1]} has several values. Add -m to sweep them, or write a list as [a,b].")
     lines = str(error).partition("Config search path")[0].strip().splitlines()
     cause = str(error.__cause__ or "").splitlines()[:1]
     return LonglagError(" ".join(line.strip() for line in lines + cause))
+
+
+def _full_keys(name: str) -> list[str]:
+    """The keys that end in `name`, such as optimizer.lr for lr."""
+    sections = {
+        **{key: getattr(field.annotation, "model_fields", ()) for key, field in Config.model_fields.items()},
+        "optimizer": Adam.model_fields | SGD.model_fields | RMSprop.model_fields,
+        "cell": [option for plugin in cells.all().values() for option in plugin.options],
+        "task": [option for plugin in tasks.all().values() for option in plugin.options],
+    }
+    return [f"{section}.{name}" for section, keys in sections.items() if name in keys]
 
 
 def _by_cell(values: DictConfig, otherwise: Any, *, _root_: DictConfig) -> Any:

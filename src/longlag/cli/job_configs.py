@@ -5,7 +5,7 @@ from typing import Any
 import cloudpickle
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 
 class JobConfigs:
@@ -19,6 +19,11 @@ class JobConfigs:
         self.loader = loader
         self._is_group: dict[str, bool] = {}
         self._bases: dict[tuple[str, ...], bytes] = {}
+        self._folders: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def move(self, number: int, overrides: list[str], folder: str) -> None:
+        """Give a job another folder than the one of its number."""
+        self._folders.setdefault(tuple(overrides), {})[f"job{number}"] = folder
 
     def __call__(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         parsed = OverridesParser.create().parse_overrides(sweep_overrides)
@@ -39,4 +44,10 @@ class JobConfigs:
         config.hydra.job.override_dirname = get_overrides_dirname(
             own, **config.hydra.job.config.override_dirname
         )
+        if folders := self._folders.get(tuple(sweep_overrides)):
+            with open_dict(config.hydra.sweep):  # the launcher sets the job's number afterwards
+                config.hydra.sweep.folders = folders
+            config.hydra.sweep.subdir = (
+                "${oc.select:hydra.sweep.folders.job${hydra.job.num},${hydra.job.num}}"
+            )
         return config

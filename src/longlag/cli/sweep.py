@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
@@ -14,9 +14,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from longlag.cli.compose import explained, resolve
+from longlag.cli.folders import assign_folders
 from longlag.cli.job_configs import JobConfigs
 from longlag.errors import LonglagError
 from longlag.training.config import Config
@@ -33,6 +34,12 @@ class Sweep:
     locks: ExitStack = field(default_factory=ExitStack)
     path: Path | None = None
     jobs: list[Path] = field(default_factory=list)
+
+
+class Job(NamedTuple):
+    overrides: list[str]
+    folder: Path
+    config: Config
 
 
 _sweeps: list[Sweep] = []
@@ -74,32 +81,42 @@ def reported() -> Iterator[None]:
 
 def _begin(sweep: Sweep, master: DictConfig) -> None:
     path = Path(master.hydra.sweep.dir)
-    jobs = (
-        dict(_planned_jobs(master, path)) if master.hydra.sweeper._target_.endswith(".BasicSweeper") else {}
-    )
-    configs = list(jobs.values()) or [resolve(master, [])]
+    loader = GlobalHydra.instance().config_loader()
+    composer, planned = JobConfigs(loader), []
+    if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
+        loader.load_sweep_config = composer  # type: ignore[method-assign]
+        planned = list(_planned_jobs(master, path, composer))
+    configs = [job.config for job in planned] or [resolve(master, [])]
     if any(config.trainer.distributed for config in configs):
         raise LonglagError(
             "A sweep cannot use DDP: each process would start the whole sweep again. Run each job by itself "
             "without -m, or keep trainer.devices=1 and run the jobs side by side with hydra/launcher=joblib."
         )
-    if jobs:
+    if (path / "config.yaml").exists() and (path / "result.json").exists():
+        raise LonglagError(f"{path} holds a single run. Choose another directory for a sweep.")
+    if planned:
         _check_some_job_can_start(configs)
     sweep.locks.enter_context(locked(path))
-    for job, config in jobs.items():
-        with locked(job) if job.exists() else nullcontext():  # a cluster's job can outlive its sweep
-            check_directory(config, RunDirectory(job))
-    for job, config in jobs.items():
-        if not (job / "config.yaml").exists():  # so that the report counts jobs that never start
-            RunDirectory(job).write_config(config)
+    jobs = {job.folder: job.config for job in planned}
+    if planned and OmegaConf.to_container(master.hydra.sweep)["subdir"] == "${hydra.job.num}":  # type: ignore[call-overload, index]
+        jobs = dict(zip(assign_folders(path, configs), configs, strict=True))
+        for number, (job, folder) in enumerate(zip(planned, jobs, strict=True)):
+            if folder != job.folder:
+                composer.move(number, job.overrides, folder.name)
+    for folder, config in jobs.items():
+        with locked(folder) if folder.exists() else nullcontext():  # a cluster's job can outlive its sweep
+            check_directory(config, RunDirectory(folder))
+    for folder, config in jobs.items():
+        if not (folder / "config.yaml").exists():  # so that the report counts jobs that never start
+            RunDirectory(folder).write_config(config)
     sweep.path, sweep.jobs = path, list(jobs)
 
 
-def _planned_jobs(master: DictConfig, path: Path) -> Iterator[tuple[Path, Config]]:
-    loader = GlobalHydra.instance().config_loader()
-    composer = loader.load_sweep_config = JobConfigs(loader)  # type: ignore[method-assign]
+def _planned_jobs(master: DictConfig, path: Path, composer: JobConfigs) -> Iterator[Job]:
     words = [f"{key}={value}" for key, value in (master.hydra.sweeper.params or {}).items()]
-    parsed = OverridesParser.create(loader).parse_overrides([*words, *master.hydra.overrides.task])
+    # Unresolved, because a value such as ${task.length} differs from job to job.
+    typed: Any = OmegaConf.to_container(master.hydra.overrides.task)
+    parsed = OverridesParser.create(composer.loader).parse_overrides([*words, *typed])
     seen = set()
     for number, overrides in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
         composed = composer(master, overrides)
@@ -110,7 +127,7 @@ def _planned_jobs(master: DictConfig, path: Path) -> Iterator[tuple[Path, Config
         if job in seen:
             raise LonglagError(f"Two jobs would share {job}. Make hydra.sweep.subdir differ between jobs.")
         seen.add(job)
-        yield job, resolve(composed, overrides)
+        yield Job(overrides, job, resolve(composed, overrides))
 
 
 def _check_some_job_can_start(configs: list[Config]) -> None:
@@ -161,7 +178,8 @@ def _settle(path: Path, jobs: list[Path]) -> dict[Path, dict[str, Any]]:
 def _summarise(path: Path, jobs: list[Path]) -> Counter[str]:
     results = _settle(path, jobs)
     counts = Counter(result.get("status", "not started") for result in results.values())
-    print(f"{len(results)} jobs in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
+    total = f"{len(results)} job{'s' * (len(results) != 1)}"
+    print(f"{total} in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
     if counts.keys() - {"finished", "diverged"}:
         print(f"To go on, run the same command with hydra.sweep.dir={path}")
     return counts

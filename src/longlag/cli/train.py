@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -57,10 +58,22 @@ def job(composed: DictConfig) -> float:
         try:
             result = run_job(resolve(composed, overrides), path)
         except LonglagError as error:
+            if not any(word.startswith("hydra.run.dir=") for word in runtime.overrides.hydra):
+                with suppress(OSError):
+                    path.rmdir()  # Hydra has just made it
             raise SystemExit(error) from error  # past Hydra, which would add a line of its own
         if result["status"] == "failed":
             sys.exit(1)
     return result["metrics"]["val/loss"] if result["status"] == "finished" else math.inf
+
+
+def _with_run_dir(argv: list[str]) -> list[str]:
+    """Without -m, Hydra would ignore hydra.sweep.dir, and the same command would not continue the run."""
+    for index, word in enumerate(argv):
+        key, _, value = word.partition("=")
+        if key == "hydra.sweep.dir" and not any("hydra.run.dir" in other for other in argv):
+            return [*argv[:index], f"hydra.run.dir={value}", *argv[index:]]
+    return argv
 
 
 def main(argv: list[str]) -> int:
@@ -70,6 +83,7 @@ def main(argv: list[str]) -> int:
         argv = ["--cfg=job", *(word for word in argv if word not in ("-h", "--help"))]
     if Path("conf").is_dir() and not any(word.startswith(("--config-dir", "-cd")) for word in argv):
         argv = ["--config-dir=conf", *argv]
+    argv = _with_run_dir(argv)
     app = hydra.main(config_path="pkg://longlag.conf", config_name="config", version_base="1.3")(job)
     # Hydra reads its arguments from sys.argv, and prints errors itself unless this variable is set.
     with (
@@ -84,6 +98,8 @@ def main(argv: list[str]) -> int:
         except Interrupted as interrupted:
             # Lightning kills the first process of a distributed run if another one exits with an error.
             return 0 if int(os.environ.get("LOCAL_RANK", 0)) else 128 + interrupted.number
+        except (FileExistsError, NotADirectoryError) as error:
+            raise LonglagError(f"{error.filename} cannot be a directory: a file is in the way.") from error
         except OSError as error:
             raise LonglagError(str(error)) from error
         except SystemExit as stop:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from longlag.files import replacing
+
 
 class Picture(NamedTuple):
     """A figure on a page."""
@@ -34,4 +36,6 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    path.write_text(environment.get_template(template).render(values), "utf-8", "backslashreplace")
+    text = environment.get_template(template).render(values)
+    with replacing(path) as partial:
+        partial.write_text(text, "utf-8", "backslashreplace")

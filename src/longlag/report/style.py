@@ -13,6 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from longlag.files import replacing
+
 DPI = 200
 GREY = "#666666"
 # Okabe and Ito's colours, then Paul Tol's muted ones: both sets are made for colour-blind readers.
@@ -111,6 +113,9 @@ def save(figure: Figure, stem: Path | None = None) -> bytes:
     figure.savefig(buffer, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})
     if stem is not None:
         stem.parent.mkdir(parents=True, exist_ok=True)
-        Path(f"{stem}.png").write_bytes(buffer.getvalue())
-        figure.savefig(f"{stem}.pdf", dpi=DPI, metadata={"CreationDate": None})
+        paper = io.BytesIO()
+        figure.savefig(paper, format="pdf", dpi=DPI, metadata={"CreationDate": None})
+        for suffix, content in (("png", buffer), ("pdf", paper)):
+            with replacing(Path(f"{stem}.{suffix}")) as partial:
+                partial.write_bytes(content.getvalue())
     return buffer.getvalue()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from longlag.errors import LonglagError, unknown
+from longlag.files import replacing
 from longlag.report.configs import CELL, TASK, spelled, split
 from longlag.report.figures import draw_figures
 from longlag.report.findings import findings
@@ -36,7 +37,8 @@ def write_report(dirs: Sequence[Path], out: Path | None = None, where: Sequence[
     scope = f"{counted(sum(len(group.runs) for group in groups), 'run')} in {counted(len(groups), 'group')}"
     try:
         out.mkdir(parents=True, exist_ok=True)
-        write_csv(out / "summary.csv", rows)
+        with replacing(out / "summary.csv") as partial:
+            write_csv(partial, rows)
         write_page(
             page,
             "report.html",

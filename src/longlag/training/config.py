@@ -176,6 +176,10 @@ class Config(Section):
         path = error["loc"][::2] if error["loc"][:1] == ("optimizer",) else error["loc"][:2]
         if error["type"] == "missing":
             reason = "is missing."
+        elif path == ("trainer", "max_time"):
+            reason = f"should be days:hours:minutes:seconds, such as 00:01:30:00; got {error['input']!r}."
+        elif error["type"] == "list_type":
+            reason = f"should be a list, such as [{error['input']}]; got {error['input']!r}."
         elif error["type"].startswith("union_tag"):
             reason = "should be chosen as optimizer=adam, optimizer=sgd or optimizer=rmsprop."
         else:

@@ -1,8 +1,7 @@
-"""A run's directory: who may write there, and writes that leave either the old file or the new one."""
+"""A run's directory: its files, and who may write there."""
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +11,17 @@ import filelock
 import yaml
 
 from longlag.errors import LonglagError
+from longlag.files import replacing
 from longlag.training.config import Config
 
 FORMAT = 1
 """The version of result.json, task.json and the checkpoints."""
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+RUN_FILES = (
+    *("result.json", "task.json", "metrics.csv", "traceback.txt", "checkpoints/last.ckpt"),
+    *("checkpoints/best.ckpt", "gradient_flow.parquet", "diagnostics.parquet"),
+)
+"""What a run writes after its config.yaml."""
 
 
 @contextmanager
@@ -52,18 +57,11 @@ class RunDirectory:
             return
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
-        try:
-            with partial.open("wb") as file:
-                if isinstance(content, str):
-                    file.write(content.encode())
-                else:
-                    content(file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as partial, partial.open("wb") as file:
+            if isinstance(content, str):
+                file.write(content.encode())
+            else:
+                content(file)
 
     def write_json(self, name: str, values: dict[str, Any]) -> None:
         self.write(name, json.dumps({"format": FORMAT, **values}, indent=2, allow_nan=False) + "\n")
@@ -92,23 +90,41 @@ class RunDirectory:
     def write_config(self, config: Config) -> None:
         self.write("config.yaml", yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True))
 
+    def failed_at_once(self) -> bool:
+        """Whether the run failed before its first checkpoint, and so has nothing to lose."""
+        return self.result().get("status") == "failed" and not self.checkpoint("last").exists()
+
     def check_continues(self, config: Config) -> None:
         """Raise unless the directory is free for `config`, or holds the same run with limits no higher."""
         stored = self.config()
-        failed_at_once = self.result().get("status") == "failed" and not self.checkpoint("last").exists()
-        if stored is None or failed_at_once:
-            return
-        old, new = stored.flat(), config.flat()
-        changes = [
-            f"{key} is {old.get(key)!r} there and {new.get(key)!r} now"
-            for key in old | new
-            if old.get(key) != new.get(key) and not (key in LIMITS and _limit(new[key]) > _limit(old[key]))
-        ]
-        if changes:
+        if stored is None:
+            self._check_free()
+        elif not self.failed_at_once() and (changed := changes(stored.flat(), config.flat())):
             raise LonglagError(
-                f"{self.path} holds a run with another config: {'; '.join(changes)}. "
+                f"{self.path} holds a run with another config: {'; '.join(changed)}. "
                 "Choose another directory. Only raising trainer.max_steps or max_epochs continues a run."
             )
+
+    def _check_free(self) -> None:
+        if (self.path / "multirun.yaml").exists():
+            raise LonglagError(
+                f"{self.path} holds a sweep. Add -m to continue it, or choose another directory."
+            )
+        found = [name for name in RUN_FILES if (self.path / name).exists()]
+        if found and self.writes:
+            raise LonglagError(
+                f"{self.path} has no config.yaml, and a run would overwrite its {', '.join(found)}. "
+                "Choose another directory."
+            )
+
+
+def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """What keeps a run with the flat config `old` from going on under `new`."""
+    return [
+        f"{key} is {old.get(key)!r} there and {new.get(key)!r} now"
+        for key in old | new
+        if old.get(key) != new.get(key) and not (key in LIMITS and _limit(new[key]) > _limit(old[key]))
+    ]
 
 
 def check_format(values: Any, path: Path) -> dict[str, Any]:
