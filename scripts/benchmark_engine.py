@@ -181,14 +181,12 @@ print({measure} - before)"""
 
 
 def compiling(device: str) -> None:
-    print("\nthe first call in a new process, at width 128: compiled, and from the cache")
-    for name in ("lstm", "lstm_layernorm"):
-        setup = (
-            f"x, module = torch.randn(16, 10, 10), longlag.Recurrent(longlag.make_cell({name!r}, 10, 128))"
-        )
+    print("\nthe first call in a new process: compiled, and from the cache")
+    for name, width in (("lstm", 32), ("lstm", 512), ("lstm_layernorm", 128)):
+        setup = f"x, module = torch.randn(16, 10, 10), longlag.Recurrent(longlag.make_cell({name!r}, 10, {width}))"
         with tempfile.TemporaryDirectory() as cache:
             print(
-                f"  {name:17}",
+                f"  {name:15}{width:4}",
                 *(f"{fresh_process(setup, 'time.perf_counter()', cache):6.2f} s" for _ in range(2)),
             )
 

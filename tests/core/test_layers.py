@@ -87,3 +87,15 @@ def test_from_torch_keeps_dropout_dtype_mode_and_absent_biases():
 def test_from_torch_refuses_what_it_cannot_keep(options, message):
     with pytest.raises(LonglagError, match=message):
         longlag.from_torch(nn.LSTM(3, 4, **{"batch_first": True} | options))
+
+
+@pytest.mark.filterwarnings("ignore:.*eager loop")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_step_that_writes_to_its_arguments_overwrites_nothing(mode):
+    layer = Recurrent(Written(lambda s, x, h: h.add_(x.mul_(2)), 1, 1))
+    x, first = torch.ones(1, 4, 1, requires_grad=True), torch.zeros(1, 1)
+    with mode():
+        y = layer(x, (first,))[0]
+    assert (y.flatten().tolist(), x.sum().item(), first.item()) == ([2, 4, 6, 8], 4, 0)
+    if y.requires_grad:
+        assert torch.autograd.grad(y.sum(), x)[0].flatten().tolist() == [8, 6, 4, 2]

@@ -52,7 +52,6 @@ def test_a_wide_cell_agrees_in_full_float32(name):
         ("gru", 256, 300),
         ("rnn", 512, 129),
         ("lstm_layernorm", 200, 1),
-        ("lstm", 1500, 70),
     ],
 )
 def test_tf32_agrees_to_its_own_precision_and_repeats(name, width, batch, monkeypatch):
@@ -69,6 +68,13 @@ def test_tf32_agrees_to_its_own_precision_and_repeats(name, width, batch, monkey
 def test_odd_sizes(name, inputs, width, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
     check(stock_cell(name, inputs, width), 19, 4, floor=1e-2)
+
+
+def test_what_does_not_fit_takes_the_eager_loop():
+    layer = Recurrent(stock_cell("lstm", 10, 1500)).cuda()
+    with pytest.warns(UserWarning, match="does not fit"):
+        layer(torch.randn(3, 4, 10, device="cuda"))
+    assert layer.engine_used == "eager"
 
 
 @pytest.mark.parametrize("width", [40, 260])

@@ -13,16 +13,16 @@ import pytest
 import torch
 from engine_cells import ODD, arguments, assert_agrees, stock_cell
 
-from longlag import Recurrent
+from longlag import LonglagError, Recurrent
 from longlag.engine import fused
-from longlag.engine.gpu.program import Card, Program, layouts
+from longlag.engine.gpu.program import Program, layouts
 from longlag.engine.gpu.rows import Rows
 from longlag.engine.gpu.tiles import Tiles
 from longlag.engine.plan import make_plan
 from longlag.engine.trace import trace
 
 CPU = torch.device("cpu")
-CARDS = {80: Card(108, 166_912), 90: Card(132, 232_448)}
+CARDS = {80: 166_912, 90: 232_448}  # bytes of shared memory
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
@@ -45,13 +45,11 @@ def test_kernels_compile_for_sm_80_and_sm_90():
     in_a_process("compile", TRITON_INTERPRET="0")
 
 
-@pytest.mark.parametrize("width", [32, 129, 512, 3000])
-def test_programs_that_wait_for_each_other_fit_the_card_and_have_a_fallback(width):
-    plan = plan_of(stock_cell("rnn", 3, width))
-    for batch in (1, 16, 100, 5000):
-        options = layouts(plan, batch, CARDS[80], "tf32")
-        assert all(getattr(layout, "programs", 1) <= 108 for layout in options)
-        assert getattr(options[-1], "programs", 1) == 1
+def test_the_shape_follows_the_size():
+    narrow, wide = (layouts(plan_of(stock_cell("lstm", 3, width)), CARDS[80], "tf32") for width in (128, 129))
+    assert isinstance(narrow[0], Rows) and isinstance(wide[0], Tiles)
+    with pytest.raises(LonglagError, match="513 does not fit"):
+        layouts(plan_of(stock_cell("rnn", 3, 513)), CARDS[80], "tf32")
 
 
 def plan_of(cell):
@@ -61,8 +59,9 @@ def plan_of(cell):
 def interpret(shape):
     from longlag.engine.gpu import kernel
 
-    kernel.layouts = lambda *_: [Rows(1) if shape == "rows" else Tiles(4, 16, 1, "ieee")]
-    fused._back_end = lambda traced, device: kernel.GpuKernel(traced, device, "ieee", CARDS[90])
+    kernel.layouts = lambda *_: [Rows(1) if shape == "rows" else Tiles(4, "ieee", 2, 4000)]
+    kernel.shared_bytes = lambda _: CARDS[90]
+    fused._back_end = lambda traced, device: kernel.GpuKernel(traced, device, "ieee")
     fused.verify = lambda *_: None  # the same comparison, and the interpreter is slow
     torch.manual_seed(0)
     cells = [stock_cell(name) for name in ("lstm", "gru", "rnn", "slstm", "indrnn")]
@@ -84,12 +83,12 @@ def compile_for_cards():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from longlag.engine.gpu.kernel import load
+    from longlag.engine.gpu.launcher import load
 
-    for name, width in (("lstm", 47), ("gru", 300)):
+    for name, width in (("lstm", 47), ("gru", 200)):
         plan = plan_of(stock_cell(name, 10, width))
-        for capability, card in CARDS.items():
-            layout = layouts(plan, 32, card, "tf32")[0]
+        for capability, shared in CARDS.items():
+            layout = layouts(plan, shared, "tf32")[0]
             kernels = load(Program(plan, layout).source)
             for kernel in (kernels["forward"], kernels["backward"]):
                 kinds = {p.name: "i32" if p.do_not_specialize else "*fp32" for p in kernel.params} | {
@@ -102,7 +101,7 @@ def compile_for_cards():
                 compiled = triton.compile(
                     source, GPUTarget("cuda", capability, 32), {"num_warps": layout.warps}
                 )
-                assert compiled.asm["cubin"] and compiled.metadata.shared <= card.shared_bytes
+                assert compiled.asm["cubin"] and compiled.metadata.shared <= shared
                 assert ("mma" in compiled.asm["ptx"]) == isinstance(layout, Tiles)
 
 

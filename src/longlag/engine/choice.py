@@ -19,7 +19,8 @@ def run(
 ) -> tuple[Tensor, State, str]:
     """The output, the last state, and the engine that computed them."""
     name, refusal = type(cell).__name__, None
-    if engine != "eager" and x.numel():
+    # A single step, as in sampling, has no loop to fuse and would not repay packing the weights.
+    if x.numel() and (engine == "fused" or (engine == "auto" and x.shape[1] > 1)):
         try:
             # torch.compile must leave a kernel alone.
             call = torch.compiler.disable(fused.run) if torch.compiler.is_compiling() else fused.run

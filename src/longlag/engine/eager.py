@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longlag.cell import State
+from longlag.errors import LonglagError
 
 Step = Callable[[Tensor, State], tuple[Tensor, State]]
 
@@ -19,7 +20,7 @@ def run(
         return x.new_zeros(batch, time, output_size), state
     live = live_steps(lengths, time)
     shortest, longest = (time, time) if lengths is None else map(int, lengths.aminmax())
-    outputs = []
+    cell, outputs = _Shielded(cell), []
     for t, x_t in enumerate(x.unbind(1)[:longest]):
         y, state = (
             cell(x_t, state) if live is None or t < shortest else padded_step(cell, x_t, state, live[:, t])
@@ -27,6 +28,31 @@ def run(
         outputs.append(y)
     padding = (outputs[0] if outputs else x).new_zeros(batch, output_size)
     return torch.stack(outputs + [padding] * (time - longest), 1), state
+
+
+class _Shielded:
+    """Gives copies to a step that writes to its arguments, as in `h += x`.
+
+    It would otherwise overwrite the outputs so far, and the caller's input and first state.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._writes: bool | None = True if torch.is_inference_mode_enabled() else None
+
+    def __call__(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        if self._writes is not False:
+            x, state = x.clone(), tuple(part.clone() for part in state)
+        if self._writes:
+            return self._step(x, state)
+        watched = [tensor for tensor in (x, *state) if not tensor.is_inference()]
+        before = [tensor._version for tensor in watched]
+        result = self._step(x, state)
+        wrote = before != [tensor._version for tensor in watched]
+        if wrote and self._writes is False:
+            raise LonglagError("step changes its arguments in place, at some steps only. Write h = h + x.")
+        self._writes = wrote
+        return result
 
 
 def live_steps(lengths: Tensor | None, time: int) -> Tensor | None:

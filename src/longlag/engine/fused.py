@@ -71,6 +71,10 @@ def _build(cell: Cell, x: Tensor, state: State) -> _Entry:
             return _Entry(_back_end(trace(cell, [part.shape[1:] for part in state], x.device), x.device))
     except Unsupported as error:
         return _Entry(refusal=str(error))
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        return _Entry(refusal=f"the compiler failed on it: {type(error).__name__}: {error}")
 
 
 def _back_end(traced: Trace, device: torch.device) -> function.Kernel:

@@ -1,1 +1,1 @@
-"""The GPU back end: Triton kernels. Only `kernel` and `language` import Triton."""
+"""The GPU back end: Triton kernels. Writing their source needs no Triton; running it does."""

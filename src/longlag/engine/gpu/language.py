@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
@@ -86,42 +88,6 @@ def lane_sum(x: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def declare(size: tl.constexpr):
-    tl.inline_asm_elementwise(".shared .align 16 .b8 longlag_work[16384];", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def put(place, x, mask, shared: tl.constexpr):
-    if shared:
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; .reg .b32 a; setp.ne.b32 p, $3, 0; mov.b32 a, longlag_work; add.s32 a, a, $1; @p st.shared.f32 [a], $2;}",
-            "=r,r,f,r",
-            [place * 4, x, mask.to(tl.int32)],
-            tl.int32,
-            False,
-            1,
-        )
-    else:
-        tl.store(place, x, mask)
-
-
-@triton.jit
-def get(place, shared: tl.constexpr):
-    if shared:
-        x = tl.inline_asm_elementwise(
-            "{.reg .b32 a; mov.b32 a, longlag_work; add.s32 a, a, $4; ld.shared.v4.f32 {$0, $1, $2, $3}, [a];}",
-            "=f,=f,=f,=f,r,r,r,r",
-            [place * 4],
-            tl.float32,
-            False,
-            4,
-        )
-    else:
-        x = tl.load(place)
-    return x
-
-
-@triton.jit
 def rounded(x: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     """The nearest tf32. Tensor cores would cut the rest off, and so shrink a gradient at every step."""
     if precision == "tf32":
@@ -131,28 +97,10 @@ def rounded(x: tl.tensor, precision: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(place: tl.tensor, interpreted: tl.constexpr) -> None:
+def prefetch(place: tl.tensor) -> None:
     """Start fetching into the second-level cache."""
-    if not interpreted:
+    if not _INTERPRETED:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [place], tl.int32, False, 1)
-
-
-@triton.jit
-def arrive(counter: tl.tensor, programs: tl.constexpr) -> None:
-    """Tell the programs that share these samples that this one's stores are done."""
-    tl.debug_barrier()
-    if programs > 1:
-        tl.atomic_add(counter, 1, sem="release")
-
-
-@triton.jit
-def wait(counter: tl.tensor, arrivals: tl.tensor, programs: tl.constexpr) -> None:
-    """Only for cooperative launches, which run all their programs at once or not at all."""
-    if programs > 1:
-        seen = tl.atomic_add(counter, 0, sem="acquire")
-        while seen < arrivals:
-            seen = tl.atomic_add(counter, 0, sem="acquire")
-        tl.debug_barrier()
 
 
 @triton.jit

@@ -10,6 +10,7 @@ between threads through `work`. Triton then has no layouts to convert, which wou
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,9 +25,7 @@ _PREFETCH_STEPS = 8
 @dataclass(frozen=True)
 class Rows:
     warps: int
-    prefetch: bool = True
-    shared: bool = False
-    most_outputs: int = 8
+    samples: ClassVar[int] = 1
 
 
 @dataclass
@@ -40,9 +39,7 @@ class _Group:
     chunks: list[int]
 
 
-class RowsWriter(Writer):
-    layout: Rows
-
+class RowsWriter(Writer[Rows]):
     def size(self, width: int) -> int:
         return max(32 * self.layout.warps, power_of_two(width))
 
@@ -66,46 +63,31 @@ class RowsWriter(Writer):
     def write_samples(self) -> None:
         self._homes: dict[tuple[int, Node], int] = {}
         self._groups = {id(stage.mixed): self._load_matrices(stage.mixed) for stage in self.stages}
-        self.write("b, length, turn = tl.program_id(0).to(tl.int64), time, 0")
+        self.write("b, length = tl.program_id(0).to(tl.int64), time")
         with self.write.block("if lengths is not None"):
             self.write("length = tl.load(lengths + b).to(tl.int32)")
-        self.write("steps = length")
-        # Products read past their operands, where the weights are zero.
-        total = 2 * self.work_width
-        if total and self.layout.shared:
-            self.write(f"fn.declare({4 * total})")
-        for start in range(0, total, 32 * self.layout.warps):
-            index = f"({start} + tl.arange(0, {32 * self.layout.warps}))"
-            self.write(
-                f"fn.put({self._base()} + {index}, tl.zeros(({32 * self.layout.warps},), tl.float32), {index} < {total}, {self.layout.shared})"
-            )
-        self.write("tl.debug_barrier()")
+        # Products read past their operands, where the weights are zero, so `work` must be finite.
+        total, threads = 2 * self.work_width, 32 * self.layout.warps
+        with self.write.block(f"for start in range(0, {total}, {threads})"):
+            self.write(f"blank = start + tl.arange(0, {threads})")
+            self.write(f"tl.store(work + b * {total} + blank, 0.0, blank < {total})")
+        self.write("tl.debug_barrier()", "steps = length")
         self.write_sequence()
-
-    def _base(self) -> str:
-        return "0" if self.layout.shared else f"work + b * {2 * self.work_width}"
 
     def write_lookahead(self) -> None:
         super().write_lookahead()
-        far = (
-            f"tl.maximum(u - {_PREFETCH_STEPS}, 0)"
-            if self.backward
-            else f"tl.minimum(u + {_PREFETCH_STEPS}, time - 1)"
-        )
-        for node in self._streams if self.layout.prefetch else []:
+        far = f"u {'-' if self.backward else '+'} {_PREFETCH_STEPS}"
+        self.write(f"far = tl.minimum(tl.maximum({far}, 0), time - 1)")
+        for node in self._streams:
             columns = f"tl.minimum(c{node.width}, {node.width - 1})"
-            self.write(f"fn.prefetch({self.stream_place(node, far)} + {columns}, INTERPRETED)")
+            self.write(f"fn.prefetch({self.stream_place(node, 'far')} + {columns})")
 
-    def write_mixed(self, nodes: Sequence[Node], first: bool) -> None:
+    def write_mixed(self, nodes: Sequence[Node]) -> None:
         write, groups = self.write, self._groups[id(nodes)]
-        if first:
-            write(f"half, turn = {self._base()} + turn * {self.work_width}, 1 - turn")
         for (stage, arg), home in self._homes.items():
             if stage == id(nodes):
                 with write.block(self.guard(arg)):
-                    write(
-                        f"fn.put(half + {home} + c{arg.width}, {self.name(arg)}, {self.owns(arg.width)}, {self.layout.shared})"
-                    )
+                    write(f"tl.store(half + {home} + c{arg.width}, {self.name(arg)}, {self.owns(arg.width)})")
         if any(group.chunks for group in groups):
             write("tl.debug_barrier()")
         for group in groups:
@@ -113,11 +95,8 @@ class RowsWriter(Writer):
                 self._write_products(group)
         for node in nodes:
             if node.op != "product":
-                (arg,) = node.args
                 with write.block(self.guard(node)):
-                    write(
-                        f"{self.name(node)} = fn.row_{node.op}({self.name(arg)}, {self.owns(arg.width) or 'c1 == 0'})"
-                    )
+                    write(self.reduction(node))
 
     def _load_matrices(self, nodes: Sequence[Node]) -> list[_Group]:
         """Lay out a stage's operands and load its weights, as `[thread, chunk, 4]` for each output."""
@@ -148,7 +127,7 @@ class RowsWriter(Writer):
     def _outputs(self, width: int, depth: int, products: int) -> int:
         """More outputs a thread mean fewer operands to read, but more sums to pass between threads."""
         repeats = self.repeats(width)
-        choices = [n for n in (1, 2, 4, 8) if n == 1 or n <= min(32 // repeats, self.layout.most_outputs)]
+        choices = [n for n in (1, 2, 4, 8) if n == 1 or n <= 32 // repeats]
         return min(
             choices, key=lambda n: depth / (repeats * n) + 2 * products * n * ((repeats * n).bit_length() - 1)
         )
@@ -167,50 +146,36 @@ class RowsWriter(Writer):
             layers[layer][homes[arg] - group.start :][: arg.width, : node.width] = matrix
         for layer, matrix in enumerate(layers):
             # [chunk, lane, 4, column group, output] to [output, chunk, column group, lane, 4]
-            packed = matrix.reshape(sum(group.chunks), group.lanes, 4, -1, group.outputs).transpose(
-                4, 0, 3, 1, 2
-            )
-            for output, block in enumerate(packed):
+            packed = matrix.reshape(sum(group.chunks), group.lanes, 4, -1, group.outputs)
+            for output, block in enumerate(packed.transpose(4, 0, 3, 1, 2)):
                 start = self.weights.add(block)
                 for chunk in group.chunks:
-                    self.write(
-                        f"{name}_w{layer}_{output}_{chunk} = tl.load(weights + {start} + fn.quads({size}, {size}, {chunk}))"
-                    )
+                    place = f"weights + {start} + fn.quads({size}, {size}, {chunk})"
+                    self.write(f"{name}_w{layer}_{output}_{chunk} = tl.load({place})")
                     start += 4 * size * chunk
 
     def _write_products(self, group: _Group) -> None:
-        width, start = group.nodes[0].width, group.start
+        width, start, operand = group.nodes[0].width, group.start, f"{self.name(group.nodes[0])}_operand"
         for chunk in group.chunks:
-            self.write(
-                f"a{self.name(group.nodes[0])}_{chunk} = fn.get(half + {start} + fn.quads({self.size(width)}, {group.lanes}, {chunk}), {self.layout.shared})"
-            )
+            place = f"half + {start} + fn.quads({self.size(width)}, {group.lanes}, {chunk})"
+            self.write(f"{operand}{chunk} = tl.load({place})")
             start += 4 * group.lanes * chunk
         for node in group.nodes:
-            name, total = self.name(node), None
+            name = self.name(node)
             layers = max((node.args.count(arg) for arg in node.args if arg.width > 1), default=0)
             for output in range(group.outputs if layers else 0):
                 parts = [
-                    f"tl.sum({name}_w{layer}_{output}_{chunk} * a{self.name(group.nodes[0])}_{chunk}, 1)"
+                    f"tl.sum({name}_w{layer}_{output}_{chunk} * {operand}{chunk}, 1)"
                     for layer in range(layers)
                     for chunk in group.chunks
                 ]
                 own = f"tl.sum({' + '.join(parts)}, 1)"
-                shared = (
-                    f"tl.sum({own}, 0, keep_dims=True)"
-                    if width == 1
-                    else f"fn.lane_sum({own}, {group.lanes})"
-                )
-                self.write(
-                    f"{name} = "
-                    + (
-                        f"tl.where(c{width} % {group.outputs} == {output}, {shared}, {name})"
-                        if output
-                        else shared
-                    )
-                )
-                total = name
-            scalars = [
-                f"{name}_b{index} * {self.name(arg)}" for index, arg in enumerate(node.args) if arg.width == 1
-            ]
+                total = f"fn.lane_sum({own}, {group.lanes})"
+                if width == 1:
+                    total = f"tl.sum({own}, 0, keep_dims=True)"
+                if output:
+                    total = f"tl.where(c{width} % {group.outputs} == {output}, {total}, {name})"
+                self.write(f"{name} = {total}")
+            scalars = [f"{name}_b{k} * {self.name(arg)}" for k, arg in enumerate(node.args) if arg.width == 1]
             if scalars:
-                self.write(f"{name} = {' + '.join(filter(None, [total, *scalars]))}")
+                self.write(f"{name} {'+=' if layers else '='} {' + '.join(scalars)}")

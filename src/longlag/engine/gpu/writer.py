@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 from longlag.engine.graph import ONE, Indices, Node, ancestors
 from longlag.engine.plan import Plan
@@ -18,30 +18,32 @@ HEADER = (
     "from longlag.engine.gpu import language as fn",
 )
 # `source` is the input, or backward the output's gradient; `result` the output, or the input's gradient.
-# `ring` masks the tape's time index, so that a pass without gradients reuses a few records.
-_TENSORS = "source, result, tape, kept, inputs, weights, matrices, work, lengths"
+# `ring` masks the tape's time index, so that a pass without gradients reuses one record.
+_TENSORS = "source, result, tape, kept, inputs, weights, matrices, lengths, work"
 _BUILT_IN = ("abs", "cos", "erf", "exp", "floor", "log", "sigmoid", "sin", "sqrt")
 _NUMBERS = ("source_batch", "source_time", "batch", "time", "ring")
+Layout = TypeVar("Layout")
 
 
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-class Writer(ABC):
-    """One direction's kernel. Every value is a tensor whose last axis is this program's share of a row."""
+class Writer(ABC, Generic[Layout]):
+    """One direction's kernel. Every value is a tensor whose last axis is a row, padded to a power of two.
+
+    A sample's `work` row has two halves, used in turn, so that one barrier a stage is enough: a fast thread
+    never overwrites what a slow one still reads.
+    """
 
     live: ClassVar[str | None] = None
     """The mask of samples that take a step, where a program has several."""
 
-    def __init__(self, plan: Plan, backward: bool, write: Source, weights: Packer, matrices: Packer) -> None:
-        self.plan, self.backward, self.write, self.weights, self.matrices = (
-            plan,
-            backward,
-            write,
-            weights,
-            matrices,
-        )
+    def __init__(
+        self, layout: Layout, plan: Plan, backward: bool, write: Source, weights: Packer, matrices: Packer
+    ) -> None:
+        self.layout, self.plan, self.backward, self.write = layout, plan, backward, write
+        self.weights, self.matrices = weights, matrices
         self.step = plan.backward if backward else plan.forward
         self.stages = schedule(self.step)
         self.nodes = ancestors([*self.step.roots(), *([] if backward else [ONE])])
@@ -63,21 +65,21 @@ class Writer(ABC):
 
     @abstractmethod
     def columns(self, width: int) -> tuple[str, str | None]:
-        """Source for this program's columns of a row, and for which of them exist, if not all."""
+        """Source for the columns of a row, and for which of them exist, if not all."""
 
     @abstractmethod
     def shape(self, width: int) -> str: ...
 
     @abstractmethod
-    def write_mixed(self, nodes: Sequence[Node], first: bool) -> None:
+    def write_mixed(self, nodes: Sequence[Node]) -> None:
         """A stage's products and reductions."""
 
     def owns(self, width: int) -> str | None:
-        """The mask of columns that this program stores."""
+        """The mask of elements that are stored."""
         return self.columns(width)[1]
 
     def write_kernel(self) -> None:
-        parts = "".join(f", start{k}, end{k}" for k in range(len(self.plan.state_widths)))
+        parts = "".join(f", {end}{k}" for end in ("start", "end") for k in range(len(self.plan.state_widths)))
         name = "backward" if self.backward else "forward"
         self.write("", "", f"@triton.jit(do_not_specialize={list(_NUMBERS)})")
         with self.write.block(f"def {name}({_TENSORS}{parts}, {', '.join(_NUMBERS)})"):
@@ -108,22 +110,17 @@ class Writer(ABC):
             write(*(f"{self.name(node)} = {self.name(node)}_ahead" for node in self._streams))
             carry = "d_state" if self.backward else "state"
             write(*(f"{self.name(node)} = s{node.attr}" for node in self.nodes if node.op == carry))
-            if not self.looks_ahead_later():
-                self.write_lookahead()
-            for index, stage in enumerate(self.stages):
-                self._write_stage(stage, index)
+            self.write_lookahead()
+            write(f"half = work + (2 * b + i % 2) * {self.work_width}")
+            for stage in self.stages:
+                self._write_stage(stage)
             for column, node in carried:
                 new = self.name(node)
                 write(f"s{column} = " + (f"tl.where({self.live}, {new}, s{column})" if self.live else new))
         for column, node in carried:
             part, place = self._state_place(column, node.width)
-            write(
-                f"tl.store(end{part} + {place}, s{column}{self._mask('b < batch', node.width, store=True)})"
-            )
-
-    def looks_ahead_later(self) -> bool:
-        """Whether `write_mixed` calls `write_lookahead` itself."""
-        return False
+            mask = self._mask("b < batch", node.width, store=True)
+            write(f"tl.store(end{part} + {place}, s{column}{mask})")
 
     def write_lookahead(self) -> None:
         """Load step `u`'s values a step early, so that their latency is hidden."""
@@ -147,20 +144,24 @@ class Writer(ABC):
         loaded = f"tl.load({place}, {mask}, 0.0)" if mask else f"tl.load({place})"
         return f"tl.broadcast_to({loaded}, {self.shape(width)})"
 
+    def reduction(self, node: Node) -> str:
+        (arg,) = node.args
+        inside = self.owns(arg.width) or f"c{arg.width} >= 0"
+        return f"{self.name(node)} = fn.row_{node.op}({self.name(arg)}, {inside})"
+
     def guard(self, node: Node) -> str | None:
         return "if result is not None" if node in self.optional else None
 
-    def _write_stage(self, stage: Stage, index: int) -> None:
+    def _write_stage(self, stage: Stage) -> None:
         if stage.mixed:
-            self.write_mixed(stage.mixed, first=index == 1)
+            self.write_mixed(stage.mixed)
         for node in stage.elementwise:
             args = [self.name(arg) for arg in node.args]
             module = "tl." if node.op in _BUILT_IN else "fn."
             spread = f"tl.broadcast_to({args[0]}, {self.shape(node.width)})"
+            value = spread if node.op == "spread" else expression(node.op, args, module)
             with self.write.block(self.guard(node)):
-                self.write(
-                    f"{self.name(node)} = {spread if node.op == 'spread' else expression(node.op, args, module)}"
-                )
+                self.write(f"{self.name(node)} = {value}")
         # Leaves are stored late, to keep them out of the way of the first products.
         leaves = [node for node in self._stores if not node.args] if stage is self.stages[-1] else []
         for node in (*stage.mixed, *stage.elementwise, *leaves):
