@@ -99,7 +99,7 @@ def _example(module: nn.Module, input_size: int, hidden_size: int) -> tuple[bool
     """Whether the module returns a pair of output and state, and the two, found by feeding results back."""
     module = copy.deepcopy(module).eval()
     for weight in module.parameters():
-        weight += 0.01  # or a learned first state that begins at zero would pass for a fixed one
+        weight.add_(0.01)  # or a learned first state that begins at zero would pass for a fixed one
     x, zero = torch.ones(5, input_size), torch.zeros(5, hidden_size)
     name, errors = type(module).__name__, []
     for first, paired in itertools.product([None, zero, *((zero,) * n for n in (2, 1, 3, 4))], (False, True)):

@@ -30,7 +30,7 @@ _JOB = types.NamedUniTuple(types.int64, len(Job._fields), Job)
 def _inner(function: Any) -> Any:
     """Compile once, for integers and jobs, and without the wrappers that Python would call."""
     kinds = tuple(_JOB if name == "job" else types.int64 for name in inspect.signature(function).parameters)
-    options = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return njit(kinds, **options)(function)
 
 
