@@ -8,6 +8,7 @@ benchmark_engine.py compares the layers with their peers.
 
 import argparse
 import contextlib
+import gc
 import io
 import itertools
 import os
@@ -162,6 +163,7 @@ if __name__ == "__main__":
     if arguments.rounds < 1 or not set(arguments.sections) <= set(SECTIONS):
         parser.error(f"give at least one round, and sections among {', '.join(SECTIONS)}")
     os.environ["WANDB_MODE"] = "offline"
+    gc.freeze()  # as the command does, or a collection that walks torch's objects lands in some row
     for chosen in arguments.sections or SECTIONS:
         print(f"\n{chosen}: {SECTIONS[chosen].__doc__}", flush=True)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
