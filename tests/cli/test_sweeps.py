@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import weakref
 from pathlib import Path
 
 import hydra
@@ -63,6 +64,19 @@ def test_a_stopped_sweep_counts_its_waiting_jobs_and_continues(add_plugin, monke
     assert Path("sweep/0/result.json").read_text() == first
     assert_same_run("sweep/0", "sweep/1")
     assert statuses("sweep", 3) == ["finished"] * 3 and Path("sweep/report.html").exists()
+
+
+def test_a_sweep_keeps_no_config_of_an_earlier_job(add_plugin, no_report, monkeypatch):
+    configs, alive, job = [], [], app.job
+
+    def watched(config):
+        job(config)
+        alive.append([reference() is not None for reference in configs])
+        configs.append(weakref.ref(config))
+
+    monkeypatch.setattr(app, "job", watched)
+    assert main(["-m", *tiny("trainer.max_steps=0", "seed=0,1,2,3"), "hydra.sweep.dir=sweep"]) == 0
+    assert alive[-1][1:] == [False, False], "only the first job's may have been frozen"
 
 
 def test_an_interpolation_takes_each_jobs_own_value(add_plugin, no_report):

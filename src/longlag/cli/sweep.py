@@ -12,6 +12,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -46,15 +47,18 @@ _sweeps: list[Sweep] = []
 
 
 class SweepGuard(Callback):
-    """Hydra calls this before it writes or launches anything."""
-
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        """Hydra calls this before it writes or launches anything."""
         try:
             _begin(_sweeps[-1], config)
         except Exception as error:
             # Hydra turns any other exception of a callback into a warning, and goes on.
             known = isinstance(error, LonglagError | HydraException | OSError)
             raise SystemExit(explained(error) if known else error) from error
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
+        """Hydra would keep two copies of each job's config until the sweep ends."""
+        job_return.cfg = job_return.hydra_cfg = None
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -53,7 +54,7 @@ def job(composed: DictConfig) -> float:
     if runtime.mode == RunMode.MULTIRUN:
         group = Path(runtime.sweep.dir).absolute().name
         result = run_job(resolve(composed, overrides), path, group, **launchers.prepare_worker(runtime))
-        gc.freeze()  # Hydra keeps every job's config, and each job's collection would walk them all
+        _freeze_once()
     else:
         try:
             result = run_job(resolve(composed, overrides), path)
@@ -65,6 +66,12 @@ def job(composed: DictConfig) -> float:
         if result["status"] == "failed":
             sys.exit(1)
     return result["metrics"]["val/loss"] if result["status"] == "finished" else math.inf
+
+
+@cache
+def _freeze_once() -> None:
+    """Spare later collections what the first job imported. Each further freeze would leak a job's configs."""
+    gc.freeze()
 
 
 def _with_run_dir(argv: list[str]) -> list[str]:
