@@ -173,3 +173,15 @@ def test_blocks_that_are_run_again_draw_the_same_noise(monkeypatch):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(LonglagError, match=message):
         gradient_flow(**{"model": stock("rnn"), "x": sequences(2, 5), "loss": last_step} | arguments)
+
+
+def test_a_tensor_that_the_loss_hands_back_as_its_gradient_is_not_written_to():
+    model, x, slope = stock("gru"), sequences(2, 5), 3 * sequences(2, 5, 4)
+
+    class Given(torch.autograd.Function):
+        forward = staticmethod(lambda _, y: (y * slope).sum((1, 2)))
+        backward = staticmethod(lambda *_: slope)
+
+    found = gradient_flow(model, x, Given.apply).log10_norm
+    assert torch.equal(slope, 3 * sequences(2, 5, 4))
+    assert_same(found, reference_flow(model, x, Given.apply))

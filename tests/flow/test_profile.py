@@ -6,7 +6,7 @@ import torch
 from flow.specimens import Linear, sequences, stock
 
 from longlag import LonglagError, Recurrent, gradient_flow, lag_profile
-from longlag.flow.profile import band, unit_loss
+from longlag.flow.profile import at_step, band, by_lag, unit_loss
 
 
 def test_the_scalars_of_a_geometric_decay():
@@ -53,3 +53,15 @@ def test_quantiles_are_entries_even_beside_minus_infinity():
 def test_a_sample_without_a_scored_step_is_refused():
     with pytest.raises(LonglagError, match="scored step"):
         lag_profile(stock("rnn"), sequences(2, 3), torch.tensor([[True] * 3, [False] * 3]))
+
+
+@pytest.mark.parametrize("call_work", [0, math.inf], ids=["a sweep each", "one sweep"])
+def test_each_source_is_the_flow_of_its_own_loss(monkeypatch, call_work):
+    monkeypatch.setattr("longlag.flow.profile.CALL_WORK", call_work)
+    model, x, last = stock("lstm", "gru"), sequences(5, 140), torch.tensor([139, 3, 130, 127, 139])
+    factors = torch.tensor([1e-200, 1, 0, math.nan, 1e200], dtype=torch.float64)
+    losses = {"loss": lambda y: factors * y.square().sum(-1), "unit": unit_loss}
+    profile = lag_profile(model, x, torch.arange(140) == last[:, None], losses["loss"])
+    for source, loss in losses.items():
+        for key, norms in gradient_flow(model, x, at_step(loss, last), last + 1).log10_norm.items():
+            np.testing.assert_allclose(profile.bands[source, *key], band(by_lag(norms, last)), atol=1e-9)

@@ -52,7 +52,13 @@ def gradient_flow(
 
 def output_gradient(top: Trajectory, loss: Loss) -> Scaled:
     """The direct derivative of the loss by the top layer's outputs."""
-    y = top.y.detach().requires_grad_()
+    gradient = loss_gradient(top.y, loss)
+    return Scaled.of(gradient if top.live.all() else gradient.masked_fill_(~top.live[..., None], 0))
+
+
+def loss_gradient(y: Tensor, loss: Loss) -> Tensor:
+    """The derivative of each sample's loss by `y`, in a tensor that nothing else holds."""
+    y = y.detach().requires_grad_()
     with Promoting():
         value = loss(y)
     if not isinstance(value, Tensor) or value.shape != y.shape[:1]:
@@ -60,10 +66,11 @@ def output_gradient(top: Trajectory, loss: Loss) -> Scaled:
             f"The loss must give one value per sample, shape [{len(y)}], got {describe(value)}. "
             "Do not reduce over the batch."
         )
-    gradient = torch.autograd.grad(value.sum(), y, allow_unused=True)[0] if value.requires_grad else None
-    if gradient is None:
+    if value.requires_grad:
+        value.sum().backward(inputs=[y])
+    if y.grad is None:
         raise LonglagError("The loss has no gradient by the outputs. Compute it from them without detaching.")
-    return Scaled.of(gradient if top.live.all() else gradient.where(top.live[..., None], 0))
+    return y.grad
 
 
 def flow_of(runs: list[Trajectory], incoming: Scaled) -> GradientFlow:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from longlag.errors import LonglagError
 from longlag.flow.isolation import Model, isolated, layers_of
-from longlag.flow.step import Gradients, cloned, continuous, dense, leaves, pulled_back
+from longlag.flow.step import Gradients, cloned, contiguous, continuous, dense, leaves, pulled_back
 from longlag.flow.trajectory import Trajectory, run_layers
 from longlag.layers import Lengths
 
@@ -125,4 +125,4 @@ def _shaped(flat: Tensor, like: list[Gradients]) -> list[Gradients]:
             part.shape
         )
 
-    return [tuple(map(take, parts)) for parts in like]
+    return [contiguous(list(map(take, parts))) for parts in like]

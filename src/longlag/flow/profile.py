@@ -1,6 +1,7 @@
 """The lag profile: the gradient against the distance from each sample's last scored step."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +11,18 @@ from torch import Tensor
 
 from longlag.cell import describe
 from longlag.errors import LonglagError
-from longlag.flow.gradient import Loss, flow_of, output_gradient
-from longlag.flow.isolation import Model, isolated
+from longlag.flow.gradient import GradientFlow, Loss, flow_of, loss_gradient
+from longlag.flow.isolation import Model, isolated, layers_of
+from longlag.flow.scaled import Scaled
 from longlag.flow.trajectory import run_layers
 
 HORIZON_FRACTION = 1e-3
+
+SAMPLE_WORK, CALL_WORK = 20_000, 600_000
+"""What a step costs for each sample beside its weights, and what its calls to torch cost, both in weights.
+
+Where the calls cost more, the sources share one sweep, each on a copy of the batch.
+"""
 
 
 class Band(NamedTuple):
@@ -71,15 +79,29 @@ def lag_profile(model: Model, x: Tensor, mask: Tensor | None = None, loss: Loss 
     """
     with isolated(x):
         x, last = scored_prefix(x, mask)
-        runs = run_layers(model, x, last + 1)
         sources = {"unit": unit_loss} if loss is None else {"loss": loss, "unit": unit_loss}
         bands, whole = {}, {}
-        for source, function in sources.items():
-            flow = flow_of(runs, output_gradient(runs[-1], at_step(function, last)))
+        for source, flow in zip(sources, _flows(model, x, last, list(sources.values())), strict=True):
             for (layer, state), norms in flow.log10_norm.items():
                 bands[source, layer, state] = band(by_lag(norms, last))
             whole[source] = band(by_lag(flow.whole_state(), last)).median
     return LagProfile(bands, whole)
+
+
+def _flows(model: Model, x: Tensor, last: Tensor, losses: list[Loss]) -> Iterator[GradientFlow]:
+    """For each loss on the output at step `last[b]`, the flow that it sets off."""
+    layers = layers_of(model)
+    layers[0].checked(x, None, None)  # an error is to name the caller's shape, not that of the copies
+    work = len(x) * sum(SAMPLE_WORK + sum(map(Tensor.numel, layer.parameters())) for layer in layers)
+    copies = len(losses) if work <= CALL_WORK * len(layers) else 1
+    ends = last.repeat(copies)
+    runs = run_layers(model, x.repeat(copies, 1, 1), ends + 1)
+    outputs = runs[-1].y[torch.arange(len(ends), device=x.device), ends].split(len(x))
+    for first in range(0, len(losses), copies):
+        gradient = torch.cat(list(map(loss_gradient, outputs, losses[first:])))
+        flow = flow_of(runs, Scaled.at_step(gradient, ends, x.shape[1]))
+        for start in range(0, len(ends), len(x)):
+            yield GradientFlow({key: norms[start : start + len(x)] for key, norms in flow.log10_norm.items()})
 
 
 def last_scored(mask: Tensor) -> Tensor:

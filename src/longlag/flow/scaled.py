@@ -11,7 +11,7 @@ from torch import Tensor
 class Scaled(NamedTuple):
     """The vectors `values * 10 ** exponent`: values are `[batch, time, ...]`, exponents `[batch, time]`.
 
-    The largest entry of a vector has magnitude 1. A zero vector has the exponent `-inf`.
+    The largest entry of a vector has magnitude 1. A zero vector has the exponent `-inf` and finite values.
     """
 
     values: Tensor
@@ -19,11 +19,20 @@ class Scaled(NamedTuple):
 
     @staticmethod
     def of(values: Tensor, exponent: Tensor | float = 0.0) -> "Scaled":
-        """`values * 10 ** exponent`, normalised."""
+        """`values * 10 ** exponent`. It takes `values` over, and normalises them in place."""
         flat = _vectors(values)
         peak = torch.maximum(flat.amax(2), -flat.amin(2))
         divisor = rows(peak.masked_fill(peak == 0, 1), values)
-        return Scaled(values / divisor, peak.log10() + exponent)
+        return Scaled(values.div_(divisor), peak.log10() + exponent)
+
+    @staticmethod
+    def at_step(values: Tensor, steps: Tensor, time: int) -> "Scaled":
+        """`values[b]` at step `steps[b]` and zero at the others, in the memory of one step. Not for `put`."""
+        one = Scaled.of(values[:, None])
+        elsewhere = torch.arange(time, device=steps.device) != steps[:, None]
+        # A vector that is not finite shows in its exponent, and must not spoil the other steps.
+        every = one.values.nan_to_num().expand(-1, time, *values.shape[1:])
+        return Scaled(every, one.exponent.masked_fill(elsewhere, -math.inf))
 
     @staticmethod
     def zeros(like: Tensor) -> "Scaled":

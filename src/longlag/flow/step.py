@@ -21,8 +21,9 @@ class Step:
     """Functions to call inside `context()`. Gradients cover the parts of the state that are not integers.
 
     `forward(x, state)` gives the output, the new state and what the way back needs. The two derivatives take
-    that and a gradient at the output, or at the new state. They give one for each part of the new state, or
-    of the old one, and then one for the input if it is wanted; that of the output may give None for zero.
+    that and a gradient at the output, or at the new state. That of the output gives one for each part of the
+    new state and then one for the input if it is wanted, with None for zero. That of the step gives a pair:
+    the contiguous gradients at the old state, and that at the input or None.
     """
 
     forward: Callable[[Tensor, State], tuple[Tensor, State, Any]]
@@ -35,15 +36,14 @@ class Step:
     ) -> tuple[Gradients, Gradients, Any]:
         """The total gradient at the new state, what it carries to the old one, and that at the input.
 
-        `carried` comes from the next step. `direct` is the gradient at the output, or None if that is zero.
+        `carried`, from the next step, is contiguous. `direct` is that at the output, or None for zero.
         """
-        parts, carried = len(carried), contiguous(carried)
         if direct is None:
-            back = self.through_step(saved, carried)
-            return carried, tuple(back[:parts]), back[-1] if len(back) > parts else None
+            onward, at_input = self.through_step(saved, carried)
+            return carried, onward, at_input
         more = self.through_output(saved, (direct.contiguous(),))
-        total = tuple([g if add is None else g + add for g, add in zip(carried, more, strict=False)])
-        _, onward, at_input = self.backward(saved, total, None)
+        total = contiguous([g if add is None else g + add for g, add in zip(carried, more, strict=False)])
+        onward, at_input = self.through_step(saved, total)
         return total, onward, at_input if at_input is None or more[-1] is None else at_input + more[-1]
 
 
@@ -123,7 +123,8 @@ def autograd_step(
 
     def through_step(saved: Any, gradients: Gradients) -> Sequence[Any]:
         inputs, old, new, _, _ = saved
-        return dense(pulled_back(new, gradients, [*old, *inputs]), [*old, *inputs])
+        back = dense(pulled_back(new, gradients, [*old, *inputs]), [*old, *inputs])
+        return contiguous(back[: len(old)]), back[-1] if inputs else None
 
     return Step(forward, through_output, through_step, torch.enable_grad)
 

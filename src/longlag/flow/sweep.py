@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from longlag.flow.scaled import Scaled, common_exponent, rows, total
-from longlag.flow.step import continuous
+from longlag.flow.step import contiguous, continuous
 from longlag.flow.trajectory import BLOCK, Trajectory
 
 RANGE = 240
@@ -88,19 +88,22 @@ def _send_back(
         latest = entering[:, time - gradient.exponent.shape[1] :]
         latest.copy_(latest.maximum(gradient.exponent))
     unit = common_exponent(entering, 1)[:, None]
-    carried = tuple(
-        sources[k].plain(unit)[:, 0] if k in sources else torch.zeros_like(part)
-        for k, part in enumerate(continuous(run.first))
+    like = enumerate(continuous(run.first))
+    carried = contiguous(
+        [sources[k].plain(unit)[:, 0] if k in sources else torch.zeros_like(p) for k, p in like]
     )
     direct: list[Tensor | None] = [None] * len(saved)
     if _DIRECT in sources:
-        values = sources[_DIRECT].plain(unit).transpose(0, 1).contiguous()
-        for k in (sources[_DIRECT].exponent != -math.inf).any(0).nonzero()[:, 0].tolist():
-            direct[k] = values[k]
+        steps = (sources[_DIRECT].exponent != -math.inf).any(0).nonzero()[:, 0].tolist()
+        values = sources[_DIRECT].span(steps[0], steps[-1] + 1).plain(unit)
+        each = values.transpose(0, 1).contiguous().unbind()
+        for k in steps:
+            direct[k] = each[k - steps[0]]
     stacked = _walk(run, saved, start, carried, direct)
     live = torch.arange(start - 1, start + len(saved), device=run.x.device) < run.lengths[:, None]
     if not live.all():
-        stacked = [values.where(rows(live, values), 0) for values in stacked]
+        for values in stacked:
+            values.masked_fill_(rows(~live, values), 0)
     found = [Scaled.of(values, unit) for values in stacked]
     return found, _decades_moved(torch.stack([part.exponent for part in found]) - unit, entering - unit)
 
@@ -120,7 +123,7 @@ def _walk(
             states.append(here)
             inputs.append(at_input)
             if start + k in ends:
-                carried = tuple(part.where(rows(run.live[:, start + k], part), 0) for part in carried)
+                carried = tuple(part.masked_fill(rows(~run.live[:, start + k], part), 0) for part in carried)
     series: list[Any] = list(zip(*states, carried, strict=True))
     if run.input_gradient:
         series.append([*inputs, torch.zeros_like(run.x[:, 0])])

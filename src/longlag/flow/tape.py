@@ -3,7 +3,6 @@
 On the small tensors of one timestep, that bookkeeping costs more than the arithmetic.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from types import CodeType
@@ -14,30 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-aten = torch.ops.aten
+from longlag.flow.operations import Operation, aten, cheaper, tensors, with_sums_joined
+
 _ALIASES = {aten.detach.default, aten.alias.default}
-_ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}
-_WITH_SUM = {aten.mm.default: aten.addmm.default, aten.mul.Tensor: aten.addcmul.default}
-# For these, torch's own function takes the same arguments as the operator and is quicker to call.
-_DIRECT = {
-    operator: getattr(torch, operator.overloadpacket.__name__)
-    for operator in (*_ARITHMETIC, *_WITH_SUM, *_WITH_SUM.values(), aten.tanh.default, aten.sigmoid.default)
-}
-_VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
-
-
-class Operation:
-    """One call. `reads` and `makes` are the tensors among its arguments and in its result."""
-
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        self.function, self.args, self.kwargs, self.result = function, args, kwargs, result
-        self.reads, self.makes = _tensors([*args, *kwargs.values()]), _tensors(result)
-
-    def repeatable(self) -> bool:
-        """Whether other values in tensors of the same shapes would lead on to the same operations."""
-        if self.function is aten.index.Tensor:
-            return all(index.dtype != torch.bool for index in self.reads[1:])
-        return _VALUE_TAGS.isdisjoint(self.function.tags) and "as_strided" not in self.function.name()
 
 
 class Tape(TorchDispatchMode):
@@ -62,7 +40,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A literal, `torch.tensor(...)`, is new at every step.
         function = aten.lift_fresh_copy.default if func is aten.lift_fresh.default else func
-        result = function(*args, **(kwargs or {}))
+        result = function._op(*args, **(kwargs or {}))
         if function in _ALIASES:
             self._aliases[id(result)] = result, self._source(args[0])
             return result
@@ -89,19 +67,19 @@ class Tape(TorchDispatchMode):
 
     def needed(self, operations: Sequence[Operation], inputs: Any, outputs: Any) -> list[Tensor]:
         """The varying tensors from before `operations` that it takes, beside `inputs`, to get `outputs`."""
-        outputs = _tensors(self._source(outputs))
+        outputs = tensors(self._source(outputs))
         kept = self._kept(operations, outputs)
-        known = set(map(id, _tensors([inputs, *(operation.makes for operation in kept)])))
-        used = {id(tensor) for tensor in _tensors([outputs, *(operation.reads for operation in kept)])}
+        known = set(map(id, tensors([inputs, *(operation.makes for operation in kept)])))
+        used = {id(tensor) for tensor in tensors([outputs, *(operation.reads for operation in kept)])}
         return [tensor for key, tensor in self._varying.items() if key in used and key not in known]
 
     def function(self, operations: Sequence[Operation], inputs: Any, outputs: Any) -> Callable[..., Any]:
         """A function from the nested tuple `inputs` to `outputs`. Constants are not computed again."""
         outputs = self._source(outputs)
-        kept = [_cheaper(operation) for operation in self._kept(operations, _tensors(outputs))]
+        kept = [cheaper(operation) for operation in self._kept(operations, tensors(outputs))]
         if not self._writes:
-            kept = _with_sums_joined(kept, _tensors(outputs))
-        local = set(map(id, _tensors([inputs, *(operation.makes for operation in kept)])))
+            kept = with_sums_joined(kept, tensors(outputs))
+        local = set(map(id, tensors([inputs, *(operation.makes for operation in kept)])))
         constants: dict[str, Any] = {}
         names: dict[int, str] = {}
 
@@ -118,8 +96,7 @@ class Tape(TorchDispatchMode):
         lines = ["def replay(*inputs):", f"{text(inputs, '_')} = inputs"]
         for o in kept:
             arguments = [*map(text, o.args), *(f"{key}={text(value)}" for key, value in o.kwargs.items())]
-            function = _DIRECT.get(o.function, o.function._op)
-            lines.append(f"{text(o.result, '_')} = {text(function)}({', '.join(arguments)})")
+            lines.append(f"{text(o.result, '_')} = {text(o.quickest_function())}({', '.join(arguments)})")
         exec(_compiled("\n    ".join([*lines, f"return {text(outputs)}"])), constants)
         return constants.pop("replay")
 
@@ -154,41 +131,3 @@ class _Guard(TorchFunctionMode):
 @lru_cache(256)
 def _compiled(source: str) -> CodeType:
     return compile(source, "<replay>", "exec")
-
-
-def _cheaper(operation: Operation) -> Operation:
-    function, args = operation.function, operation.args
-    if function is aten.rsub.Scalar and len(args) == 2:
-        function, args = aten.sub.Tensor, args[::-1]
-    if function in _ARITHMETIC and _all_float64(operation):
-        # Wrapping a number in a tensor takes longer than the operation.
-        args = [arg if isinstance(arg, Tensor) else operation.result.new_full((), arg) for arg in args]
-    return Operation(function, args, operation.kwargs, operation.result)
-
-
-def _with_sums_joined(operations: list[Operation], outputs: list[Tensor]) -> list[Operation]:
-    """`a + b @ c` and `a + b * c` as one call each, where nothing else reads the product."""
-    readers = Counter(map(id, _tensors([outputs, *(operation.reads for operation in operations)])))
-    products = {id(o.result): o for o in operations if o.function in _WITH_SUM and _all_float64(o)}
-    joined: list[Operation] = []
-    for o in operations:
-        plain_sum = o.function is aten.add.Tensor and not o.kwargs and _all_float64(o)
-        for term, other in (o.args[::-1], o.args) if plain_sum else ():
-            if id(term) in products and readers[id(term)] == 1 and term.shape == o.result.shape:
-                product = products[id(term)]
-                joined.remove(product)
-                joined.append(Operation(_WITH_SUM[product.function], (other, *product.args), {}, o.result))
-                break
-        else:
-            joined.append(o)
-    return joined
-
-
-def _all_float64(operation: Operation) -> bool:
-    return all(tensor.dtype == torch.float64 for tensor in (*operation.reads, *operation.makes))
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, Tensor) else []
