@@ -56,5 +56,8 @@ def chart(lines: dict[str, pa.Table], x: str, y: str, title: str) -> Any:
         points = [point for point in points if math.isfinite(point[1])]
         kept = np.linspace(0, len(points) - 1, min(len(points), MAX_POINTS, MAX_ROWS // len(lines)))
         rows += [[*points[round(index)], name] for index in kept]
-    # Given as `data`, the rows would make wandb import pandas.
-    return wandb.plot.line(wandb.Table(columns=[x, y, "line"], rows=rows), x, y, stroke="line", title=title)
+    # Given as `data`, the rows would make wandb import pandas. It learns the columns' types from the first
+    # row: checking each of the others would take as long as the probe did.
+    drawn = wandb.Table(columns=[x, y, "line"], rows=rows[:1])
+    drawn.data += rows[1:]
+    return wandb.plot.line(drawn, x, y, stroke="line", title=title)
