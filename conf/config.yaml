@@ -34,8 +34,8 @@ training:
 
 probe:
   enabled: true
-  every: null # steps between probes; null is 100 at first, and ever more as the run goes on
-  batch_size: 16
+  every: null # steps between probes; null is at least 100 at first, and ever more as the run goes on
+  batch_size: null # null is 16, or down to 4 where sequences are long or the model is large
   diagnostics: [] # any of gates, lyapunov, inputs, weights
 
 hydra:

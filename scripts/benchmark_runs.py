@@ -1,16 +1,25 @@
 """The sections of benchmark.py that time whole training commands, each in a new process."""
 
+import csv
 import json
 import shutil
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 SCRIPTS = Path(__file__).resolve().parent
 STEPS, LENGTH, BATCH, WIDTH = 400, 300, 48, 96
 SHAPE = f"task.length={LENGTH} task.batch_size={BATCH} model.hidden_size={WIDTH}"
+MINUTES = {
+    "medium": SHAPE,
+    "long": f"{SHAPE} task.length=3000",
+    "long_narrow": "task.length=10000 model.hidden_size=32",
+    "wide_stack": "task.length=1000 model.hidden_size=256 model.num_layers=2",
+    "short_narrow": "task.length=20 model.hidden_size=16",
+}
 HEAVY = ("torch", "pytorch_lightning", "wandb")
 
 # A plugin is the one way into an unchanged command. This one tells the time after the first update.
@@ -81,16 +90,21 @@ def start(rounds: int) -> None:
         print(f"{line.split()[0]} {taken:.1f} s; of {', '.join(HEAVY)} it imports {heavy}: {holds}")
 
 
-def share(_: int, lengths: tuple[int, ...] = (LENGTH, 10 * LENGTH)) -> None:
+def share(_: int, names: Iterable[str] = MINUTES) -> None:
     """The part of a run of one minute that goes to the default probes and logging."""
-    for length in lengths:
-        line = f"{SHAPE} task.length={length} trainer.max_steps=-1 trainer.max_time=00:00:00:55"
-        taken, _log = python(__file__, *line.split(), f"hydra.run.dir=minute{length}")
+    for name in names:
+        command(f"{MINUTES[name]} task.length=4 trainer.max_steps=1 logger.mode=disabled")  # compiles
+        line = f"{MINUTES[name]} trainer.max_steps=-1 trainer.max_time=00:00:00:55 hydra.run.dir={name}"
+        taken, _log = python(__file__, *line.split())
         spent = json.loads(Path("spent.json").read_text())
-        steps = json.loads(Path(f"minute{length}/result.json").read_text())["steps"]
-        parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in spent.items())
+        with Path(name, "metrics.csv").open(newline="") as file:
+            probed = [row["step"] for row in csv.DictReader(file) if row["gradient_flow/horizon"]]
+        parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in spent.items())
         part = sum(spent.values()) / taken
-        print(f"length {length}: {steps} steps in {taken:.0f} s; {parts}: {part:.1%}, {verdict(part < 0.1)}")
+        print(
+            f"{MINUTES[name]}\n  {probed[-1]} steps and {len(probed)} probes in {taken:.0f} s; "
+            f"{parts}: {part:.1%}, {verdict(part < 0.1)}"
+        )
 
 
 def _train_with_stopwatches(arguments: list[str]) -> int:

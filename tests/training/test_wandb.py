@@ -16,7 +16,6 @@ from longlag.cli import main
 from longlag.training import load_run
 from longlag.training.charts import chart
 from longlag.training.heat_map import COLOURS, HEIGHT, LEFT, TOP, WIDTH, heat_map
-from longlag.training.probe import is_probe_step
 
 
 def test_scalars_and_curves_read_back_as_they_are_on_disk(tmp_path):
@@ -105,8 +104,3 @@ def test_the_heat_map_has_steps_across_and_lag_upwards():
     image = heat_map({0: np.array([0.0, -np.inf]), 100: np.array([-2.0, -4.0])})
     corners = [(LEFT + x, TOP + y) for x in (2, WIDTH - 2) for y in (HEIGHT - 2, 2)]
     assert [image.getpixel(corner) for corner in corners] == [tuple(COLOURS[n]) for n in (4, 0, 2, 0)]
-
-
-def test_default_probes_thin_out():
-    steps = [step for step in range(3000) if is_probe_step(step, None)]
-    assert steps == [0, 100, 200, 300, 400, 600, 900, 1300, 1900, 2800]

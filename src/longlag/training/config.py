@@ -97,7 +97,7 @@ class Training(Section):
 class Probe(Section):
     enabled: bool
     every: Count | None
-    batch_size: Count
+    batch_size: Count | None
     diagnostics: list[Literal["gates", "lyapunov", "inputs", "weights"]]
 
 

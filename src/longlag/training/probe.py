@@ -15,21 +15,7 @@ from longlag.training.data import select_rows
 from longlag.training.history import History
 from longlag.training.hooks import FewHooks
 from longlag.training.module import SequenceModule, on_device, step_losses
-
-FIRST_GAP = 100
-
-
-def is_probe_step(step: int, every: int | None) -> bool:
-    """Without `every`, the gap is half the steps so far: 0, 100, 200, 300, 400, 600, 900, 1300 and so on.
-
-    A probe costs as much as dozens of steps. This keeps its share falling without knowing the run's length.
-    """
-    if every:
-        return step % every == 0
-    due = 0
-    while due < step:
-        due += max(due // 2 // FIRST_GAP, 1) * FIRST_GAP
-    return due == step
+from longlag.training.probe_plan import Workload, default_batch_size, first_gap, is_probe_step
 
 
 class Probe(FewHooks, pl.Callback):
@@ -46,7 +32,11 @@ class Probe(FewHooks, pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, _: Any, __: Any, ___: Any, batch_idx: int) -> None:
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        if stepped and is_probe_step(trainer.global_step, self.options.every):
+        if (
+            stepped
+            and self.options.enabled
+            and is_probe_step(trainer.global_step, self.options.every, self._gap)
+        ):
             self.measure(trainer)
 
     def measure(self, trainer: pl.Trainer) -> None:
@@ -95,8 +85,28 @@ class Probe(FewHooks, pl.Callback):
 
     @cached_property
     def _batch(self) -> Batch:
-        batch = self.module.task.probe_batch(self.module.config.seed)
-        return select_rows(batch, slice(self.options.batch_size))
+        return select_rows(
+            self._whole_batch, slice(self.options.batch_size or default_batch_size(self._work))
+        )
+
+    @cached_property
+    def _gap(self) -> int:
+        return first_gap(self._work, len(self._batch.mask))
+
+    @cached_property
+    def _whole_batch(self) -> Batch:
+        return self.module.task.probe_batch(self.module.config.seed)
+
+    @cached_property
+    def _work(self) -> Workload:
+        """The task's probe batch stands in for those that it trains on."""
+        config, lengths = self.module.config, last_scored(self._whole_batch.mask) + 1
+        return Workload(
+            layers=config.model.num_layers,
+            weights=sum(weight.numel() for weight in self.module.model.stack.parameters()),
+            length=int(lengths.max()),
+            timesteps=int(lengths.sum()) * config.trainer.accumulate_grad_batches,
+        )
 
 
 def _columns(curves: Mapping[str, Any]) -> dict[str, np.ndarray]:
