@@ -60,11 +60,11 @@ def seconds(call: Callable[[], object]) -> float:
 def loop() -> None:
     for shape in (16, 100, 32), (16, 1000, 32), (32, 500, 128):
         for name in TORCH_CELLS:
-            calls = contenders(name, *shape)
-            ours, same, built_in = map(min, zip(*(map(seconds, calls) for _ in range(7)), strict=True))
+            calls, rounds = contenders(name, *shape), max(7, 3000 // shape[1])
+            ours, same, built_in = map(min, zip(*(map(seconds, calls) for _ in range(rounds)), strict=True))
             print(
-                f"{name:<10}{shape!s:<16}{ours * 1e3:5.0f} ms: {same / ours:.1f}x the loop on the same cell, "
-                f"{built_in / ours:.1f}x that on torch's cell"
+                f"{name:<10}{shape!s:<16}{ours * 1e3:5.0f} ms: {same / ours:.2f}x the loop on the same cell, "
+                f"{built_in / ours:.2f}x that on torch's cell"
             )
 
 

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -65,3 +67,9 @@ def test_each_source_is_the_flow_of_its_own_loss(monkeypatch, call_work):
     for source, loss in losses.items():
         for key, norms in gradient_flow(model, x, at_step(loss, last), last + 1).log10_norm.items():
             np.testing.assert_allclose(profile.bands[source, *key], band(by_lag(norms, last)), atol=1e-9)
+
+
+def test_a_probe_does_not_wait_for_sympy():
+    model = "longlag.Recurrent(longlag.make_cell('lstm', 2, 3))"
+    probe = f"import longlag, sys, torch; longlag.lag_profile({model}, torch.ones(2, 4, 2))"
+    subprocess.run([sys.executable, "-c", f"{probe}; assert 'sympy' not in sys.modules"], check=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from longlag.cell import Cell, State
 from longlag.flow.isolation import Promoting
@@ -71,14 +72,21 @@ def cloned(parts: Sequence[Tensor]) -> State:
 
 
 def pulled_back(
-    outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Tensor], **options: bool
+    outputs: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    create_graph: bool = False,
 ) -> list[Tensor | None]:
     """The product of `gradients` with the Jacobian; None for an input that the outputs do not depend on."""
     pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
     if not pairs or not inputs:
         return [None] * len(inputs)
     roots, seeds = zip(*pairs, strict=True)
-    return list(torch.autograd.grad(roots, inputs, seeds, retain_graph=True, allow_unused=True, **options))
+    # What `torch.autograd.grad` calls, once it has spent a third of a second importing sympy to check shapes.
+    found = _engine_run_backward(
+        roots, seeds, True, create_graph, tuple(inputs), allow_unreachable=True, accumulate_grad=False
+    )
+    return list(found)
 
 
 def dense(gradients: Sequence[Tensor | None], like: Sequence[Tensor]) -> Gradients:
