@@ -160,8 +160,30 @@ class Memoryless(Base):
         return (self.gate(x),)
 
 
+class Joining(Base):
+    """Intermediate values that are joined, read twice, or handed on as views."""
+
+    state_names = ("h", "c")
+
+    def step(self, x, state):
+        h, c = state
+        twice, inner = h * x, torch.cat([c.tanh(), self.gate(x) + h @ self.gate.weight])
+        joined = torch.cat([inner, -c]).view(3, -1, 3) + torch.cat([twice, twice, twice + c]).view(3, -1, 3)
+        a, b, d = joined.sigmoid()
+        return (torch.cat([a * b, d + twice], 1) * 0.9).chunk(2, 1)[0], (a - d).T.T
+
+
+class Reservoir(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("links", torch.randn(3, 3).triu().to_sparse())
+
+    def step(self, x, state):
+        return ((torch.sparse.mm(self.links, state[0].T).T + self.gate(x) * state[0].sgn()).tanh() + x,)
+
+
 CELLS = [Matrix, DelayLine, Clocked, Complex, InPlace, Branching, BranchingOnAList, Masking, NumPyDerivative]
-CELLS += [Normalised, Strided, Memoryless, Counting, BuildsANorm]
+CELLS += [Normalised, Strided, Memoryless, Counting, BuildsANorm, Joining, Reservoir]
 
 
 @pytest.mark.parametrize("kind", CELLS)

@@ -12,7 +12,7 @@ _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 _WITH_SUM = {aten.mm.default: aten.addmm.default, aten.mul.Tensor: aten.addcmul.default}
 _OTHERS = aten.tanh, aten.sigmoid, aten.neg, aten.cat, aten.split_with_sizes
 # For these, torch's own function takes the same arguments as the operator and is quicker to call.
-_DIRECT = {
+DIRECT = {
     operator: getattr(torch, operator.overloadpacket.__name__)
     for operator in (*_ARITHMETIC, *_WITH_SUM, *_WITH_SUM.values(), *(other.default for other in _OTHERS))
 }
@@ -34,7 +34,7 @@ class Operation:
 
     def quickest_function(self) -> Callable[..., Any]:
         """What to call with the arguments."""
-        return _DIRECT.get(self.function, self.function._op)
+        return DIRECT.get(self.function, self.function._op)
 
 
 def cheaper(operation: Operation) -> Operation:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from longlag.flow.operations import Operation, aten, cheaper, tensors, with_sums_joined
+from longlag.flow.scratch import with_scratch
 
 _ALIASES = {aten.detach.default, aten.alias.default}
 
@@ -78,7 +79,7 @@ class Tape(TorchDispatchMode):
         outputs = self._source(outputs)
         kept = [cheaper(operation) for operation in self._kept(operations, tensors(outputs))]
         if not self._writes:
-            kept = with_sums_joined(kept, tensors(outputs))
+            kept = with_scratch(with_sums_joined(kept, tensors(outputs)), tensors(outputs))
         local = set(map(id, tensors([inputs, *(operation.makes for operation in kept)])))
         constants: dict[str, Any] = {}
         names: dict[int, str] = {}
