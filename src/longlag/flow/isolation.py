@@ -1,6 +1,7 @@
 """Float64 copies of a model, and the context in which probing them disturbs nothing."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import CellType, FunctionType
@@ -82,6 +83,9 @@ def _copied(module: Module, held: list[Any], copies: dict[int, Any]) -> Module:
         twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
         twin.__kwdefaults__ = function.__kwdefaults__
         copies[id(function)] = twin
+    # Copying the empty tables of hooks one by one would take most of the time.
+    tables = (value for part in module.modules() for value in vars(part).values())
+    copies |= {id(table): OrderedDict() for table in tables if type(table) is OrderedDict and not table}
     module = copy.deepcopy(module, copies)
     for function in functions:
         for old, new in zip(function.__closure__ or (), copies[id(function)].__closure__, strict=True):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def cheaper(operation: Operation) -> Operation:
 
 def with_sums_joined(operations: list[Operation], outputs: list[Tensor]) -> list[Operation]:
     """`a + b @ c` and `a + b * c` as one call each, where nothing else reads the product."""
-    readers = Counter(map(id, tensors([outputs, *(operation.reads for operation in operations)])))
+    readers = count_readers(operations, outputs)
     products = {id(o.result): o for o in operations if o.function in _WITH_SUM and _all_float64(o)}
     joined: list[Operation] = []
     for o in operations:
@@ -70,6 +71,11 @@ def with_sums_joined(operations: list[Operation], outputs: list[Tensor]) -> list
         else:
             joined.append(o)
     return joined
+
+
+def count_readers(operations: list[Operation], outputs: list[Tensor]) -> Counter[int]:
+    """By a tensor's id, how often it is an argument or an output."""
+    return Counter(map(id, chain(outputs, *[operation.reads for operation in operations])))
 
 
 def tensors(value: Any) -> list[Tensor]:

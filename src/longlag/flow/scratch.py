@@ -1,11 +1,9 @@
 """Lets a replay write its intermediate values over those of the last call, in place of making new tensors."""
 
-from collections import Counter
-
 import torch
 from torch import Tensor
 
-from longlag.flow.operations import DIRECT, Operation, aten, tensors
+from longlag.flow.operations import DIRECT, Operation, aten, count_readers
 
 # For each operator that can write to a given tensor: the overload that does, and its keyword.
 _WRITING = {
@@ -22,7 +20,7 @@ def with_scratch(operations: list[Operation], outputs: list[Tensor]) -> list[Ope
     """
     reusable = {id(o.result): _memory(o.result) for o in operations if _can_write(o)}
     scratch = set(reusable.values()) - set(map(_memory, outputs))
-    readers = Counter(map(id, tensors([operation.reads for operation in operations])))
+    readers = count_readers(operations, outputs)
     movable = {key for key, memory in reusable.items() if memory in scratch and readers[key] == 1}
     homes: dict[int, Tensor] = {}
     rewritten = []

@@ -45,7 +45,8 @@ class Tape(TorchDispatchMode):
         if function in _ALIASES:
             self._aliases[id(result)] = result, self._source(args[0])
             return result
-        operation = Operation(function, self._source(args), self._source(kwargs or {}), result)
+        named = {key: self._source(value) for key, value in kwargs.items()} if kwargs else {}
+        operation = Operation(function, self._source(args), named, result)
         if function._schema.is_mutable:
             # A write can reach any tensor through a view, so beside one nothing counts as constant or unused.
             self._writes = True
@@ -77,9 +78,10 @@ class Tape(TorchDispatchMode):
     def function(self, operations: Sequence[Operation], inputs: Any, outputs: Any) -> Callable[..., Any]:
         """A function from the nested tuple `inputs` to `outputs`. Constants are not computed again."""
         outputs = self._source(outputs)
-        kept = [cheaper(operation) for operation in self._kept(operations, tensors(outputs))]
+        results = tensors(outputs)
+        kept = [cheaper(operation) for operation in self._kept(operations, results)]
         if not self._writes:
-            kept = with_scratch(with_sums_joined(kept, tensors(outputs)), tensors(outputs))
+            kept = with_scratch(with_sums_joined(kept, results), results)
         local = set(map(id, tensors([inputs, *(operation.makes for operation in kept)])))
         constants: dict[str, Any] = {}
         names: dict[int, str] = {}
@@ -87,8 +89,8 @@ class Tape(TorchDispatchMode):
         def text(value: Any, nothing: str = "None") -> str:
             if value is None:
                 return nothing
-            if isinstance(value, tuple | list):
-                return f"({''.join(text(item, nothing) + ', ' for item in value)})"
+            if isinstance(value, (tuple, list)):
+                return f"({''.join([text(item, nothing) + ', ' for item in value])})"
             name = names.setdefault(id(value), f"v{len(names)}")
             if id(value) not in local:
                 constants[name] = value
@@ -103,10 +105,8 @@ class Tape(TorchDispatchMode):
 
     def _source(self, value: Any) -> Any:
         """`value` with each alias replaced by the tensor that it stands for."""
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             return tuple(map(self._source, value))
-        if isinstance(value, dict):
-            return {key: self._source(item) for key, item in value.items()}
         return self._aliases[id(value)][1] if id(value) in self._aliases else value
 
     def _kept(self, operations: Sequence[Operation], outputs: list[Tensor]) -> list[Operation]:
