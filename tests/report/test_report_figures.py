@@ -56,6 +56,12 @@ def test_a_heat_map_tells_zero_from_missing_from_growing(tmp_path):
     assert len(set(missing)) == 1 and growing[0] > 3 * max(growing[1:])
 
 
+def test_a_single_validation_shows_under_its_heat_map(tmp_path):
+    (write_run(tmp_path / "0") / "metrics.csv").write_text("step,val/loss\n100,0.1\n")
+    loss = heat_maps(choose_panels(*grouped(tmp_path))).axes[1].lines[0]
+    assert loss.get_xydata().tolist() == [[100, 0.1]] and loss.get_marker() == "o"
+
+
 @pytest.mark.parametrize("value", [np.nan, -np.inf, np.inf, 0.0])
 @styled()
 def test_runs_with_nothing_finite_to_show_are_still_drawn(tmp_path, value):

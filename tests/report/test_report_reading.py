@@ -23,6 +23,13 @@ def test_every_status_is_counted(tmp_path):
     assert runs.runs["status"].iloc[-1] == "not started"
 
 
+def test_directories_may_come_as_a_list_or_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    paths = [write_run(tmp_path / name, seed=seed) for seed, name in enumerate(("one", "two"))]
+    for given in (paths, [paths], ["~/one", "~/two"], [tmp_path.glob("*")]):
+        assert load_runs(*given).runs["run"].tolist() == list(map(str, paths))
+
+
 @pytest.mark.parametrize("content", [b"", b'{"format": 1, "sta', b"[1]", b"{}", b"\xff\xfe\x00", None])
 def test_a_run_without_a_readable_result_stays_in_its_group(tmp_path, content):
     write_run(tmp_path / "0", test=0.5)

@@ -1,11 +1,13 @@
 """Groups, their names, and the numbers that sum them up."""
 
 import itertools
+import re
 
 import pytest
 from report.fake_runs import write_run
 
 from longlag import load_runs
+from longlag.report import write_report
 
 
 @pytest.fixture
@@ -35,9 +37,35 @@ def test_names_hold_what_differs_and_sort_by_number(summary):
         "gru adding length=200 lr=0.01",
         "gru adding length=200 lr=0.010004",
         "gru adding length=1000 lr=0.01",
-        "gru copy lr=0.01",
+        "gru copy",
     ]
     assert table["task.length"].tolist() == [200, 200, 1000, 20]
+
+
+def test_studies_of_different_tasks_keep_short_names_and_the_page_lists_the_rest(
+    summary, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("longlag.report.write.draw_figures", lambda *_: [])
+    fixed, fitted = (
+        {"model.hidden_size": h, "model.parameter_budget": b} for h, b in ((8, None), (None, 99))
+    )
+    table = summary(
+        {"config": fixed | {"trainer.max_steps": 5}},
+        {"config": fitted | {"trainer.max_steps": 5}},
+        *(
+            {"task": "copy", "lr": 0.5, "config": fixed | {"trainer.max_steps": 7, "probe.enabled": enabled}}
+            for enabled in (False, True)
+        ),
+    )
+    assert set(table.index) == {
+        *("gru adding hidden_size=8", "gru adding parameter_budget=99"),
+        *("gru copy probe.enabled=false", "gru copy probe.enabled=true"),
+    }
+    assert table["trainer.max_steps"].tolist() == [5, 5, 7, 7]
+    page = write_report(tmp_path).read_text()
+    listed = re.search(r">task copy</th><td[^>]*>(.*?)<", page)[1].split(", ")
+    assert {"optimizer.lr=0.5", "trainer.max_steps=7", "model.hidden_size=8"} <= set(listed)
+    assert "unless named" not in page
 
 
 def test_keys_with_one_ending_keep_their_prefix(summary):

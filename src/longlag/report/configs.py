@@ -10,6 +10,8 @@ Config = dict[str, Any]
 CELL, TASK, LENGTH, RATE = "cell.name", "task.name", "task.length", "optimizer.lr"
 UNREADABLE = "config"
 """The key that stands in for a damaged config."""
+SIZES = ("model.hidden_size", "model.parameter_budget")
+"""A run has one of these, and null for the other."""
 _CHOICES = (CELL, TASK, "optimizer.name")
 _MOST_WORDS = 3
 
@@ -48,10 +50,20 @@ def differences(configs: Sequence[Config]) -> list[Config]:
     return parts
 
 
+def named(part: Config, unsettled: set[str]) -> Config:
+    """What a name needs of one of `differences`, given the keys that vary among the groups of its task."""
+    return {
+        key: value
+        for key, value in part.items()
+        if key in (TASK, UNREADABLE) or (key in unsettled and not (key in SIZES and value is None))
+    }
+
+
 def words_for(parts: Sequence[Config]) -> list[dict[str, str]]:
     """For each of `differences`, the words of its name by key."""
     order = sorted({key for part in parts for key in part}, key=key_order)
     stems = {key: key.removesuffix(".name").rpartition(".")[2] for key in order}
+    stems |= {key: key for key in order if key.startswith("probe.")}  # `enabled=false` would say nothing
     shared = Counter(stems.values())
     long = any(len(part) > _MOST_WORDS for part in parts)
     words: list[dict[str, str]] = [{} for _ in parts]

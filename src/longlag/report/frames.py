@@ -1,16 +1,14 @@
 """The report's runs as data frames, for a notebook."""
 
-import os
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
 import pandas as pd
 
 from longlag.errors import LonglagError
 from longlag.report.groups import Group, group_runs
-from longlag.report.runs import FLOW_FILE, Run, read_runs
+from longlag.report.runs import FLOW_FILE, Places, Run, paths_of, read_runs
 from longlag.report.summary import summarise
 
 
@@ -66,11 +64,12 @@ class Runs:
         return pd.concat([labels, rows.astype({"step": "int64"})], axis=1)
 
 
-def load_runs(*dirs: str | os.PathLike[str]) -> Runs:
+def load_runs(*dirs: Places) -> Runs:
     """The runs in or below `dirs`, grouped and named as `longlag report` does it. Nothing is written."""
-    if not dirs:
+    folders = [path for places in dirs for path in paths_of(places)]
+    if not folders:
         raise LonglagError("load_runs takes one or more directories of runs or sweeps.")
-    runs = read_runs([Path(folder) for folder in dirs])
+    runs = read_runs(folders)
     if damaged := sum(bool(run.damage) for run in runs):
         warnings.warn(f"{damaged} of the runs have damaged files: see .runs['damage'].", stacklevel=2)
     return Runs(group_runs(runs))

@@ -19,6 +19,7 @@ from longlag.report.configs import (
     differences,
     differing,
     key_order,
+    named,
     poses_problem,
     split,
     value_order,
@@ -98,7 +99,9 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
     by_config = split(configs, lambda run: frozenset(configs[run].items()))
     groups = [_group(configs[same[0]], same) for same in by_config]
     parts = differences([group.config for group in groups])
-    for group, part, words in zip(groups, parts, words_for(parts), strict=True):
+    unsettled = {same[0].task: varying(same) for same in split(groups, lambda group: group.task)}
+    names = words_for([named(part, unsettled[group.task]) for group, part in zip(groups, parts, strict=True)])
+    for group, part, words in zip(groups, parts, names, strict=True):
         group.differs, group.words = part, {CELL: group.cell} | words
     keys = sorted({key for group in groups for key in group.differs} | {CELL}, key=key_order)
     groups.sort(key=lambda group: [(key in group.words, value_order(group.config.get(key))) for key in keys])
@@ -131,10 +134,10 @@ def median(values: Iterable[float]) -> float:
 
 
 def _config_of(run: Run) -> Config:
-    named = {CELL: str(run.result.get("cell") or "unknown"), TASK: str(run.result.get("task") or "unknown")}
+    known = {CELL: str(run.result.get("cell") or "unknown"), TASK: str(run.result.get("task") or "unknown")}
     if not run.config:
-        return named | {UNREADABLE: "unreadable"}
-    return named | {key: value for key, value in run.config.items() if key.partition(".")[0] not in _IGNORED}
+        return known | {UNREADABLE: "unreadable"}
+    return known | {key: value for key, value in run.config.items() if key.partition(".")[0] not in _IGNORED}
 
 
 def _mark_versions(configs: dict[Run, Config], key: str, entry: str, scope: Callable[[str], bool]) -> None:

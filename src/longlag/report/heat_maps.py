@@ -31,7 +31,8 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
     columns = len(lines) if len(lines) <= 4 else 3 if len(lines) in (5, 6, 9) else 4 if len(lines) < 9 else 6
     width, tall = (3.2, 1.5) if columns == 1 else (6.1 / columns, 1.4) if columns <= 4 else (1.55, 1.0)
     runs = {line.group: _typical_run(line.group) for line in lines}
-    scale = _colour_scale(max(np.nanmax(profiles.log10, initial=0) for _, profiles in runs.values()) > 0.5)
+    highest = max(np.nanmax(profiles.log10, initial=0) for _, profiles in runs.values())
+    scale = _colour_scale(highest > 0.5)
     problems = {same[0].problem: same for same in split(runs, lambda group: group.problem)}
     # With one problem, all maps have the same lags and losses, and one set of labels serves a row.
     gap = 0.25 if len(problems) == 1 else 0.5
@@ -65,7 +66,7 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
             below.set_yticks([])
         set_title(above, f"{line.group.cell}, seed {run.seed}", *titles[index])
     bar = axes_at(figure, columns * width + 0.2, header, 0.1, tall + 0.62)
-    figure.colorbar(scale, bar, extend="min", ticks=MultipleLocator(4))
+    figure.colorbar(scale, bar, extend="both" if highest > CEILING else "min", ticks=MultipleLocator(4))
     bar.set_ylabel("log10 relative gradient")
     bar.yaxis.set_label_coords(4.9, 0.5)
     return figure
@@ -113,5 +114,12 @@ def _nearest(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 def _draw_loss(axes: Axes, line: Line, run: Run) -> None:
     steps, values = run.curve("val/loss")
     kept = thinned(len(steps))
-    axes.plot(steps[kept], values[kept], color=line.colour)
+    axes.plot(
+        steps[kept],
+        values[kept],
+        color=line.colour,
+        marker="o" if len(steps) == 1 else "",
+        ms=3,
+        clip_on=len(steps) > 1,
+    )
     draw_baseline(axes, [line.group])

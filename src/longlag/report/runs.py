@@ -4,7 +4,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +20,7 @@ from longlag.errors import LonglagError
 from longlag.report.profiles import Profiles, read_profiles
 
 T = TypeVar("T")
+Places = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 FORMAT = 1
 """The newest `format` of result.json that this version reads."""
@@ -95,6 +96,13 @@ class Run:
             reason = str(error).strip().partition("\n")[0][:160]
             self.damage.append(f"{name} cannot be read: {reason}")
         return None
+
+
+def paths_of(places: Places) -> list[Path]:
+    """One directory or any number of them, as a list."""
+    if isinstance(places, str | os.PathLike):
+        return [Path(places).expanduser()]
+    return [path for place in places for path in paths_of(place)]
 
 
 def read_runs(dirs: Sequence[Path]) -> list[Run]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from longlag.errors import LonglagError, unknown
 from longlag.files import replacing
-from longlag.report.configs import CELL, TASK, spelled, split
+from longlag.report.configs import CELL, SIZES, TASK, Config, spelled, split
 from longlag.report.figures import draw_figures
 from longlag.report.findings import findings
 from longlag.report.groups import Group, group_runs, varying
 from longlag.report.page import write_page
-from longlag.report.runs import Run, read_runs
+from longlag.report.runs import Places, Run, paths_of, read_runs
 from longlag.report.style import cell_colours
 from longlag.report.summary import summarise
 from longlag.report.table import BEST_MARK, display_table, write_csv
@@ -19,20 +19,20 @@ from longlag.report.terminal import print_report
 from longlag.report.wording import counted, listed, number, printable
 
 
-def write_report(dirs: Sequence[Path], out: Path | None = None, where: Sequence[str] = ()) -> Path:
+def write_report(dirs: Places, out: str | Path | None = None, where: str | Sequence[str] = ()) -> Path:
     """Compare the runs in or below `dirs`, print the table, and return the path of report.html.
 
     The page, summary.csv and figures/ go into `out`, or else the first directory. Each entry of `where`,
     such as `"task.length=100,200"`, keeps only the runs that have one of those values.
     """
-    dirs = [Path(folder) for folder in dirs]
-    runs = read_runs(dirs)
+    folders, where = paths_of(dirs), [where] if isinstance(where, str) else where
+    runs = read_runs(folders)
     for condition in where:
         runs = _matching(runs, condition)
     groups = group_runs(runs)
     rows, found, notes = summarise(groups), findings(groups), _notes(groups)
     colours = cell_colours(group.cell for group in groups)
-    out = Path(out or dirs[0])
+    out = Path(out or folders[0]).expanduser()
     page = out / "report.html"
     scope = f"{counted(sum(len(group.runs) for group in groups), 'run')} in {counted(len(groups), 'group')}"
     try:
@@ -109,20 +109,32 @@ def _notes(groups: Sequence[Group]) -> list[str]:
 def _settings(groups: Sequence[Group]) -> dict[str, list[str]]:
     """What the names leave out: the settings of all groups, then those of each cell and each task."""
     readable = [group for group in groups if group.runs[0].config]
-    settings = {"all groups": _agreed(readable, "")} if readable else {}
+    everywhere = _agreed(readable) if readable else {}
+    settings: dict[str, Config] = {"all groups": everywhere}
     for kind in ("cell", "task"):
         for same in split(readable, lambda group: getattr(group, kind)):  # noqa: B023
-            own = [entry for entry in _agreed(same, f"{kind}.") if entry not in settings["all groups"]]
-            settings[f"{kind} {getattr(same[0], kind)}"] = own
-    implied = [(key, value) for g in groups for key, value in g.differs.items() if key not in g.words]
-    settings["unless named"] = [f"{key}={spelled(value)}" for key, value in dict(implied).items()]
-    return {scope: entries for scope, entries in settings.items() if entries}
+            settings[f"{kind} {getattr(same[0], kind)}"] = {
+                key: value
+                for key, value in _agreed(same).items()
+                if key not in everywhere
+                and (key.startswith(f"{kind}.") or (kind == "task" and key in same[0].differs))
+            }
+    settings["unless named"] = {
+        key: value
+        for group in readable
+        for key, value in group.differs.items()
+        if key not in group.words | settings[f"task {group.task}"] and not (key in SIZES and value is None)
+    }
+    return {
+        scope: [f"{key}={spelled(value)}" for key, value in entries.items()]
+        for scope, entries in settings.items()
+        if entries
+    }
 
 
-def _agreed(groups: Sequence[Group], prefix: str) -> list[str]:
+def _agreed(groups: Sequence[Group]) -> Config:
     hidden = varying(groups) | {CELL, TASK}
-    items = groups[0].config.items()
-    return [f"{key}={spelled(value)}" for key, value in items if key.startswith(prefix) and key not in hidden]
+    return {key: value for key, value in groups[0].config.items() if key not in hidden}
 
 
 def _listing(group: Group, run: Run) -> list[str]:
