@@ -9,11 +9,15 @@ import hydra
 import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from training.harness import config_of, result_of, tiny
+from hydra.core.override_parser.types import Transformer
+from training.harness import config_of, result_of, tiny, train
 
 from longlag.cli import main
 from longlag.cli.compose import resolve, store_groups
+from longlag.cli.words import for_hydra
 from longlag.registry import tasks
+from longlag.training.idle import idle_settings
+from longlag.training.setup import set_up
 
 LEAKY = """
 import torch
@@ -99,6 +103,71 @@ def test_options_for_one_cell(overrides, chrono):
     assert config_of("cell=lstm", *overrides).cell.options["chrono"] == chrono
 
 
+def test_an_experiments_own_key_wins_over_a_group_that_it_includes(add_plugin, capsys):
+    for name, text in (
+        ("experiment/mine", "defaults: [{/size: small}]\nmodel: {hidden_size: 7}"),
+        ("size/small", "model: {hidden_size: 3, num_layers: 2}"),
+    ):
+        Path("conf", name).parent.mkdir(parents=True)
+        Path(f"conf/{name}.yaml").write_text(f"# @package _global_\n{text}\n")
+    assert main(["experiment=mine", "size=small", "--cfg=job"]) == 0
+    model = yaml.safe_load(capsys.readouterr().out)["model"]
+    assert (model["hidden_size"], model["num_layers"]) == (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("typed", "paths"),
+    [
+        ("~/données (1).csv", ["HOME/données (1).csv"]),
+        ("'~/a, b'", ["HOME/a, b"]),
+        ("~/a,Bob's,lr=0.1", ["HOME/a", "Bob's", "lr=0.1"]),
+        ("choice(a,b)", ["a", "b"]),
+        ("runs/${cell.name}", ["runs/${cell.name}"]),
+    ],
+)
+def test_paths_are_read_as_typed(add_plugin, typed, paths):
+    for key in ("task.path", "+task.test_path", "hydra.run.dir"):
+        (override,) = OverridesParser.create().parse_overrides(for_hydra([f"{key}={typed}"]))
+        values = override.sweep_iterator(Transformer.encode) if len(paths) > 1 else [override.value()]
+        assert [value.strip('"') for value in values] == [p.replace("HOME", str(Path.home())) for p in paths]
+
+
+def test_a_sweep_goes_to_the_home_directory_wherever_its_flag_stands(add_plugin, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("longlag.report.write_report", lambda dirs: None)
+    assert main([*tiny("trainer.max_steps=0"), "-m", "hydra.sweep.dir=~/étude 1"]) == 0
+    assert result_of("home/étude 1/0")["status"] == "finished"
+
+
+@pytest.mark.parametrize(("task", "name"), [("adding", "loss"), ("parity", "accuracy")])
+def test_the_closing_line_has_the_result_at_each_tested_length(tmp_path, capsys, task, name):
+    metrics = train(tmp_path, f"task={task}", "trainer.max_steps=1", "test_lengths=[9,30]")["metrics"]
+    expected = [f"{name} {metrics[f'test/length_{n}/{name}']:.4g} at length {n}" for n in (9, 30)]
+    assert ", ".join(expected) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle", "used"),
+    [
+        (["model.dropout=0.5"], [], ["model.num_layers=2"]),
+        (
+            ["model.embedding_size=3", "model.embedding_std=2", "model.embedding_dropout=0.1"],
+            [],
+            ["task=copy"],
+        ),
+        (["training.stop_after_solved=0"], ["task=mine"], []),
+        (["probe.diagnostics=[gates]"], ["probe.enabled=false"], []),
+    ],
+)
+def test_a_setting_without_effect_gets_a_note(add_plugin, capsys, settings, idle, used):
+    add_plugin("mine", TASK)
+    assert train("idle", "trainer.max_steps=0", *settings, *idle)["status"] == "finished"
+    notes = [line.partition(" has no effect")[0] for line in capsys.readouterr().err.splitlines()]
+    assert notes == [f"note: {setting.partition('=')[0]}" for setting in settings]
+    config = config_of(*settings, *used)
+    assert not list(idle_settings(config, set_up(config)))
+
+
 def test_a_module_takes_nested_options():
     config = config_of("cell=module", "cell.target=torch.nn.RNNCell", "cell.options.nonlinearity=relu")
     assert config.cell.options["options"] == {"nonlinearity": "relu"}
@@ -170,6 +239,9 @@ def assert_one_message(capsys, arguments, *expected):
         ("trainer.max_time=5", ["trainer.max_time", "days:hours:minutes:seconds"]),
         ("test_lengths=200", ["test_lengths", "[200]"]),
         ("reprot runs", ["'reprot'", "report"]),
+        ("-m seed=0, 1", ["Cannot read 'seed=0,'", "without spaces"]),
+        ("logger.name=é", ["Cannot read 'logger.name=é'", "quotes"]),
+        ("-m seed=range(a)", ["range(a)", "int"]),
     ],
 )
 def test_bad_config_is_refused_before_anything_is_written(add_plugin, capsys, arguments, expected):

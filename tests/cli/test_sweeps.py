@@ -1,15 +1,20 @@
 """Sweeps, launchers and DDP. Some of these start the real command, and kill it."""
 
+import errno
+import io
+import logging
 import math
 import os
 import signal
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import hydra
 import pytest
 import torch
 from hydra.core.global_hydra import GlobalHydra
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 from omegaconf import OmegaConf
 from training.harness import (
     RANDOM,
@@ -66,6 +71,43 @@ def test_a_stopped_sweep_counts_its_waiting_jobs_and_continues(add_plugin, monke
     assert statuses("sweep", 3) == ["finished"] * 3 and Path("sweep/report.html").exists()
 
 
+def test_a_plugin_that_exits_fails_its_job_alone(add_plugin, no_report):
+    add_plugin("trap", TRAP)
+    assert main(["-m", *tiny("cell=trap", "cell.does=exit,''"), "hydra.sweep.dir=sweep"]) == 1
+    assert statuses("sweep", 2) == ["failed", "finished"]
+    assert result_of("sweep/0")["error"].startswith("SystemExit: 0 (trap.py, line")
+
+
+@pytest.mark.parametrize("full", ["result.json", "summary.csv"])
+def test_a_sweep_on_a_full_disk_ends_with_its_summary_and_an_error(add_plugin, monkeypatch, capsys, full):
+    replace = Path.replace
+
+    def unless_full(partial, path):
+        if path.name == full and b'"status": "running"' not in partial.read_bytes():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(partial, path)
+
+    monkeypatch.setattr(Path, "replace", unless_full)
+    monkeypatch.setattr("longlag.report.write.draw_figures", lambda *_: [])
+    assert main(["-m", *tiny("trainer.max_steps=1"), "hydra.sweep.dir=sweep"]) == 1
+    out, err = capsys.readouterr()
+    assert "1 job in sweep: " in out and "No space left" in err
+
+
+def test_a_log_that_cannot_be_written_prints_no_traceback(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(logging, "raiseExceptions", True)
+    train(tmp_path, "trainer.max_steps=0")
+    logging.StreamHandler(io.BytesIO()).emit(logging.makeLogRecord({"msg": "text for a binary stream"}))
+    assert not capsys.readouterr().err
+
+
+def test_a_dead_worker_gets_one_message(add_plugin, no_report, monkeypatch, capsys):
+    monkeypatch.setattr("joblib.Parallel.__call__", mock.Mock(side_effect=TerminatedWorkerError()))
+    assert main(["-m", *tiny("hydra/launcher=joblib"), "hydra.sweep.dir=sweep"]) == 1
+    out, err = capsys.readouterr()
+    assert "To go on" in out and err.startswith("error: A worker process died") and err.count("\n") == 1
+
+
 def test_a_sweep_keeps_no_config_of_an_earlier_job(add_plugin, no_report, monkeypatch):
     configs, alive, job = [], [], app.job
 
@@ -113,7 +155,7 @@ def test_a_sweep_grows_by_seeds_and_cells(add_plugin, no_report, capsys):
             [(0, 5), (2, 5)],
             "1 holds a run with another config: seed is 1 there and 2 now. ",
         ),
-        ([(0, 5), (1, 5)], [(1, 4), (0, 4)], "0 holds a run with another config: trainer.max_steps is 5 "),
+        ([(0, 5), (1, 5)], [(1, 4), (0, 4)], "0 holds .*: trainer.max_steps is 5 .* can only be raised"),
     ],
 )
 def test_jobs_find_their_folders(tmp_path, stored, jobs, expected):
@@ -143,7 +185,7 @@ def test_job_configs_equal_hydras_own():
         quick = JobConfigs(loader)
         for words in (
             "seed=1 cell=gru cell.chrono=5 optimizer=sgd",
-            "seed=2 cell=gru optimizer=sgd ++optimizer.lr=0.5 cells.rnn={gain:2} ~probe.batch_size",
+            "seed=2 cell=gru optimizer=sgd ++optimizer.lr=0.5 cells.rnn={gain:2} ~probe.enabled",
             "experiment=remedies remedy=chrono task.length=7 +note=hello",
         ):
             found, expected = quick(master, words.split()), loader.load_sweep_config(master, words.split())

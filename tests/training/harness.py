@@ -52,6 +52,8 @@ class Trap(Cell):
             return state
         if does == "raise":
             raise RuntimeError("planted fault")  # planted
+        if does == "exit":
+            raise SystemExit(0)
         if does == "nan":
             return (state[0] + torch.nan,)
         os.kill(os.getpid(), getattr(signal, does))

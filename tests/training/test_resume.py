@@ -97,6 +97,8 @@ def test_a_finished_run_is_skipped_and_another_config_is_refused(tmp_path, capsy
         train(tmp_path, "optimizer.lr=0.1", "seed=1", "trainer.max_steps=20")
     with pytest.raises(LonglagError, match=r"trainer.max_steps is 12 there and 11 now"):
         train(tmp_path, "trainer.max_steps=11")
+    with pytest.raises(LonglagError, match=r"config: cell.name is 'lstm' there and 'rnn' now\. "):
+        train(tmp_path, "cell=rnn")
     with locked(tmp_path), pytest.raises(LonglagError, match="in use by another"):
         train(tmp_path, "trainer.max_steps=20")
     assert snapshot(tmp_path) == before

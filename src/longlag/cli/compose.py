@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from hydra.errors import MissingConfigException
+from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -93,8 +93,13 @@ def explained(error: Exception) -> LonglagError:
         return unknown("key", found[1], [*Config.model_fields, "cells", "experiment"])
     if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         return LonglagError(f"{found[1]} has several values. Add -m to sweep them, or write a list as [a,b].")
+    if isinstance(error, OverrideParseException) and "while evaluating" not in str(error):
+        return LonglagError(
+            f"Cannot read {error.override!r}. Write key=value without spaces, a sweep as a,b or range(3), "
+            "and a list as [a,b]. Other text needs two pairs of quotes: 'key=\"a (b)\"'."
+        )
     lines = str(error).partition("Config search path")[0].strip().splitlines()
-    cause = str(error.__cause__ or "").splitlines()[:1]
+    cause = [line for line in str(error.__cause__ or "").splitlines()[:1] if line not in str(error)]
     return LonglagError(" ".join(line.strip() for line in lines + cause))
 
 

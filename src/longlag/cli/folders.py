@@ -35,10 +35,10 @@ def assign_folders(path: Path, jobs: Sequence[Config]) -> list[Path]:
     dropped = [folder for folder in left if not RunDirectory(folder).failed_at_once()]
     if new and dropped:
         nearest = min((changes(stored[dropped[0]], wanted[job]) for job in new), key=len)
-        raise LonglagError(
-            f"{dropped[0]} holds a run with another config: {'; '.join(nearest)}. Choose another directory, "
-            "or add to this sweep by listing its old values beside the new ones."
-        )
+        advice = "Choose another directory, or add to this sweep by listing its old values beside the new."
+        if all(change.startswith(LIMITS) for change in nearest):
+            advice = "A run's limit can only be raised."
+        raise LonglagError(f"{dropped[0]} holds a run with another config: {'; '.join(nearest)}. {advice}")
     taken = {*folders.values(), *dropped}
     free = (folder for number in count() if (folder := path / str(number)) not in taken)
     folders |= {job: next(free) for job in new}

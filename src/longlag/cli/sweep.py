@@ -1,5 +1,6 @@
 """Before a sweep: check every job and claim its directory. After it: the summary and the report."""
 
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from longlag.cli.folders import assign_folders
 from longlag.cli.job_configs import JobConfigs
 from longlag.errors import LonglagError
 from longlag.training.config import Config
-from longlag.training.directory import RunDirectory, locked
+from longlag.training.directory import ENDED, RunDirectory, locked
 from longlag.training.job import check_directory
 from longlag.training.setup import arithmetic, set_up
 from longlag.training.startup import importing
@@ -63,7 +64,7 @@ class SweepGuard(Callback):
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """If a sweep runs inside, end it with its report, and exit with an error if one of its jobs failed."""
+    """If a sweep runs inside, end it with its report, and exit with an error unless every job ended."""
     sweep = Sweep()
     _sweeps.append(sweep)
     try:
@@ -77,7 +78,7 @@ def reported() -> Iterator[None]:
                 if sweep.path:
                     _summarise(sweep.path, sweep.jobs)
                 raise
-            if _finish(sweep)["failed"]:
+            if _finish(sweep).keys() - ENDED:  # on a full disk, a job cannot even record that it failed
                 sys.exit(1)
     finally:
         _sweeps.pop()
@@ -143,7 +144,7 @@ def _check_some_job_can_start(configs: list[Config]) -> None:
                 set_up(config)
         except LonglagError as error:
             errors.append(error)
-        except Exception:  # the job will meet this again, and keep its traceback
+        except (Exception, SystemExit):  # the job will meet this again, and keep its traceback
             return
         else:
             return
@@ -153,13 +154,16 @@ def _check_some_job_can_start(configs: list[Config]) -> None:
 def _finish(sweep: Sweep) -> Counter[str]:
     if sweep.path is None:
         return Counter()
-    if any(sweep.path.glob("**/config.yaml")):
-        _settle(sweep.path, sweep.jobs)
-        with importing("longlag.report.write"):
-            from longlag.report import write_report
+    try:
+        if any(sweep.path.glob("**/config.yaml")):
+            _settle(sweep.path, sweep.jobs)
+            with importing("longlag.report.write"):
+                from longlag.report import write_report
 
-            write_report([sweep.path])
-    return _summarise(sweep.path, sweep.jobs)
+                write_report([sweep.path])
+    finally:
+        counts = _summarise(sweep.path, sweep.jobs)
+    return counts
 
 
 def _settle(path: Path, jobs: list[Path]) -> dict[Path, dict[str, Any]]:
@@ -184,6 +188,6 @@ def _summarise(path: Path, jobs: list[Path]) -> Counter[str]:
     counts = Counter(result.get("status", "not started") for result in results.values())
     total = f"{len(results)} job{'s' * (len(results) != 1)}"
     print(f"{total} in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
-    if counts.keys() - {"finished", "diverged"}:
-        print(f"To go on, run the same command with hydra.sweep.dir={path}")
+    if counts.keys() - ENDED:
+        print(f"To go on, run the same command with hydra.sweep.dir={shlex.quote(str(path))}")
     return counts

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import sys
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,7 @@ with importing("torch"):
 
     from longlag.cli import launchers, sweep
     from longlag.cli.compose import explained, resolve, store_groups
+    from longlag.cli.words import for_hydra
     from longlag.registry import cells, tasks
     from longlag.training.job import run_job
 
@@ -74,27 +76,15 @@ def _freeze_once() -> None:
     gc.freeze()
 
 
-def _with_run_dir(argv: list[str]) -> list[str]:
-    """Without -m, Hydra would ignore hydra.sweep.dir, and the same command would not continue the run."""
-    for index, word in enumerate(argv):
-        key, _, value = word.partition("=")
-        if key == "hydra.sweep.dir" and not any("hydra.run.dir" in other for other in argv):
-            return [*argv[:index], f"hydra.run.dir={value}", *argv[index:]]
-    return argv
-
-
 def main(argv: list[str]) -> int:
     store_groups()
     if {"-h", "--help"} & set(argv):  # Hydra's own help takes over a second to list its groups
         print(USAGE.format(cells=", ".join(cells.all()), tasks=", ".join(tasks.all())))
         argv = ["--cfg=job", *(word for word in argv if word not in ("-h", "--help"))]
-    if Path("conf").is_dir() and not any(word.startswith(("--config-dir", "-cd")) for word in argv):
-        argv = ["--config-dir=conf", *argv]
-    argv = _with_run_dir(argv)
     app = hydra.main(config_path="pkg://longlag.conf", config_name="config", version_base="1.3")(job)
     # Hydra reads its arguments from sys.argv, and prints errors itself unless this variable is set.
     with (
-        mock.patch.object(sys, "argv", [sys.argv[0], *argv]),
+        mock.patch.object(sys, "argv", [sys.argv[0], *for_hydra(argv)]),
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
     ):
         try:
@@ -105,6 +95,11 @@ def main(argv: list[str]) -> int:
         except Interrupted as interrupted:
             # Lightning kills the first process of a distributed run if another one exits with an error.
             return 0 if int(os.environ.get("LOCAL_RANK", 0)) else 128 + interrupted.number
+        except BrokenExecutor as error:
+            raise LonglagError(
+                "A worker process died, which stops the whole sweep. It may have run out of memory: "
+                "try a lower hydra.launcher.n_jobs."
+            ) from error
         except (FileExistsError, NotADirectoryError) as error:
             raise LonglagError(f"{error.filename} cannot be a directory: a file is in the way.") from error
         except OSError as error:

@@ -16,7 +16,10 @@ from longlag.training.config import Config
 
 FORMAT = 1
 """The version of result.json, task.json and the checkpoints."""
+CHOICES = ("cell.name", "task.name", "optimizer.name")
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+ENDED = {"finished", "diverged"}
+"""The statuses of a run that is not tried again."""
 RUN_FILES = (
     *("result.json", "task.json", "metrics.csv", "traceback.txt", "checkpoints/last.ckpt"),
     *("checkpoints/best.ckpt", "gradient_flow.parquet", "diagnostics.parquet"),
@@ -119,10 +122,15 @@ class RunDirectory:
 
 
 def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """What keeps a run with the flat config `old` from going on under `new`."""
+    """What keeps a run with the flat config `old` from going on under `new`.
+
+    Another cell, task or optimizer is one change, whatever options only one of the two has.
+    """
+    chosen = tuple(key.removesuffix("name") for key in CHOICES if old[key] != new[key])
     return [
         f"{key} is {old.get(key)!r} there and {new.get(key)!r} now"
         for key in old | new
+        if (key in old and key in new) or not key.startswith(chosen)
         if old.get(key) != new.get(key) and not (key in LIMITS and _limit(new[key]) > _limit(old[key]))
     ]
 

@@ -1,6 +1,8 @@
 """One job: skip it, continue it or start it, and leave its status behind whatever happens."""
 
 import gc
+import logging
+import shlex
 import sys
 import traceback
 from collections.abc import Iterator
@@ -11,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from longlag.errors import LonglagError
 from longlag.registry import cells, make_task, tasks
 from longlag.training.config import Config
-from longlag.training.directory import RunDirectory, locked
+from longlag.training.directory import ENDED, RunDirectory, locked
+from longlag.training.idle import idle_settings
 from longlag.training.result import closing_line, new_result, source_hashes, title_of
 from longlag.training.setup import arithmetic, set_up
 from longlag.training.signals import interruptible
@@ -28,6 +31,7 @@ def run_job(
 
     Raises if the directory is not this run's to write. Any later error makes the run `failed`.
     """
+    logging.raiseExceptions = False  # on a full disk, each line of wandb's log would print a traceback
     with ExitStack() as stack:
         stack.enter_context(interruptible())
         stack.enter_context(arithmetic(config.threads or threads))
@@ -36,7 +40,7 @@ def run_job(
             stack.enter_context(locked(path))
         check_directory(config, directory)
         result = earlier = directory.result()
-        done = earlier.get("status") in ("finished", "diverged") and directory.config() == config
+        done = earlier.get("status") in ENDED and directory.config() == config
         if earlier.get("steps") and any(earlier[k] != v for k, v in source_hashes(config).items()):
             print(f"note: the source of the cell or the task has changed since {path} ran.", file=sys.stderr)
         if not done:
@@ -72,16 +76,16 @@ def _attempt(
     def noting_errors() -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
+            if not _is_fault(error, config):
+                result["status"] = "interrupted"
+                raise
             if not directory.writes:
                 raise  # this process must die, or the other ranks would wait for it
             if result["status"] not in ("failed", "interrupted"):
                 result.update(status="failed", error=_one_line(error, config))
                 with suppress(OSError):  # a full disk
                     directory.write("traceback.txt", traceback.format_exc())
-        except BaseException:
-            result["status"] = "interrupted"
-            raise
 
     fit = None
     try:
@@ -99,7 +103,8 @@ def _attempt(
         with noting_errors():
             directory.write_result(result)
         if result["status"] == "interrupted" and directory.writes:
-            advice = "" if group else f" To go on, run the same command with hydra.run.dir={directory.path}"
+            place = shlex.quote(str(directory.path))
+            advice = "" if group else f" To go on, run the same command with hydra.run.dir={place}"
             print(f"{title_of(result)} interrupted at step {result['steps']}.{advice}", file=sys.stderr)
 
 
@@ -110,6 +115,8 @@ def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], ba
     from longlag.training.fit import Fit
 
     task, _, model = setup = set_up(config)
+    for note in idle_settings(config, setup) if directory.writes else ():
+        print(f"note: {note}", file=sys.stderr)
     directory.write_json("task.json", {"fingerprint": task.fingerprint(), "fitted": task.fitted})
     result.update(
         hidden_size=model.sizes.hidden_size,
@@ -130,12 +137,23 @@ def _is_first_process(config: Config) -> bool:
     return make_trainer(config).is_global_zero
 
 
-def _one_line(error: Exception, config: Config) -> str:
+def _is_fault(error: BaseException, config: Config) -> bool:
+    """A plugin's call of sys.exit is a fault. A launcher's, on a signal, is an interruption."""
+    if isinstance(error, SystemExit):
+        return traceback.extract_tb(error.__traceback__)[-1].filename in _plugin_files(config)
+    return isinstance(error, Exception)
+
+
+def _plugin_files(config: Config) -> set[str]:
+    return {str(cells[config.cell.name].file), str(tasks[config.task.name].file)}
+
+
+def _one_line(error: BaseException, config: Config) -> str:
     """The cause, and the line of the cell or the task that it came from."""
     message = " ".join(str(error).split())[:500].rstrip(".!")
     if isinstance(error, LonglagError):
         return f"{message}."
-    plugins = {str(cells[config.cell.name].file), str(tasks[config.task.name].file)}
+    plugins = _plugin_files(config)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in plugins]
     where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {message}{where}."

@@ -1,6 +1,8 @@
 """What result.json holds, and the line that closes a run."""
 
+import math
 import platform
+import re
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -48,10 +50,11 @@ def title_of(result: dict[str, Any]) -> str:
 
 
 def closing_line(result: dict[str, Any], path: Path) -> str:
-    """The result beside the no-memory baseline, the model's size and the run's directory."""
+    """The results beside the no-memory baseline, the model's size and the run's directory."""
     place = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     if result["status"] == "failed":
-        return f"{title_of(result)} failed: {result['error']} See {place / 'traceback.txt'}"
+        more = f"See {place / 'traceback.txt'}" if (path / "traceback.txt").exists() else f"In {place}"
+        return f"{title_of(result)} failed: {result['error']} {more}"
     if result["status"] != "finished":
         return f"{title_of(result)} {result['status']}: {result['error']}; {place}"
     baselines = {**result["baseline_metrics"], "loss": result["baseline"]}
@@ -60,6 +63,10 @@ def closing_line(result: dict[str, Any], path: Path) -> str:
         if (value := result["metrics"].get(f"test/{name}")) is not None:
             beside = "" if baselines.get(name) is None else f" (no-memory baseline {baselines[name]:.4g})"
             parts.append(f"test/{name} {value:.4g}{beside}")
+    main = result["headline"] if f"test/{result['headline']}" in result["metrics"] else "loss"
+    for key, value in result["metrics"].items():
+        if found := re.fullmatch(rf"test/length_(\d+)/{re.escape(main)}", key):
+            parts.append(f"{main} {math.nan if value is None else value:.4g} at length {found[1]}")
     if result["solved"] is not None:
         parts.append(f"solved at step {result['solved_at_step']}" if result["solved"] else "not solved")
     parts += [

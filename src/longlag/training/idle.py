@@ -1,0 +1,25 @@
+"""Settings that a run has no use for. A sweep may give them to all its jobs, so none is an error."""
+
+from collections.abc import Iterator
+
+from longlag.task import Task
+from longlag.training.config import Config
+from longlag.training.setup import Setup
+
+
+def idle_settings(config: Config, setup: Setup) -> Iterator[str]:
+    """A sentence for each setting that has no effect on this run."""
+    model, task = config.model, config.task.name
+    if model.dropout and model.num_layers == 1:
+        yield (
+            "model.dropout has no effect: it acts between layers, and there is one. "
+            "model.output_dropout acts before the read-out."
+        )
+    if not setup.model.sizes.symbols:
+        for name, neutral in (("embedding_size", None), ("embedding_std", 1), ("embedding_dropout", 0)):
+            if getattr(model, name) != neutral:
+                yield f"model.{name} has no effect: task {task!r} has no integer inputs to embed."
+    if config.training.stop_after_solved is not None and type(setup.task).solved is Task.solved:
+        yield f"training.stop_after_solved has no effect: task {task!r} has no criterion for being solved."
+    if config.probe.diagnostics and not config.probe.enabled:
+        yield "probe.diagnostics has no effect: probe.enabled is false."
