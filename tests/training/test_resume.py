@@ -136,6 +136,25 @@ def test_a_fault_leaves_its_traceback_and_the_run_resumes_once_it_is_gone(add_pl
     assert not (tmp_path / "cut/traceback.txt").exists()
 
 
+@pytest.mark.parametrize("fault", ["metrics.csv", "gradient_flow.parquet", "set-up"])
+def test_a_fault_while_resuming_costs_no_history(tmp_path, monkeypatch, fault):
+    run = tmp_path / "cut"
+    train(tmp_path / "whole")
+    train(run, "trainer.max_steps=10")
+    files = {name: (run / name).read_bytes() for name in ("metrics.csv", "gradient_flow.parquet")}
+    with monkeypatch.context() as patch:
+        if fault in files:
+            (run / fault).write_text("not,what\nit,was\n")
+        else:
+            patch.setattr("longlag.training.data.TaskData.setup", lambda *_, **__: 1 / 0)
+        assert ("to train from the start" if fault in files else "ZeroDivisionError") in train(run)["error"]
+    if fault in files:
+        assert (run / fault).read_text() == "not,what\nit,was\n"
+        (run / fault).write_bytes(files[fault])
+    train(run)
+    assert_same_run(tmp_path / "whole", run)
+
+
 def test_a_divergence_names_its_step_and_keeps_the_last_good_weights(add_plugin):
     add_plugin("trap", TRAP)
     train("run", "cell=trap", "cell.does=nan", "cell.at=7", "trainer.log_every_n_steps=50", "probe.every=1")

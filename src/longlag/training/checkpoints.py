@@ -43,6 +43,10 @@ class Checkpoints(FewHooks, pl.Callback):
         self._saved_best_step: int | None = None
         self._own: dict[str, Any] | None = None
 
+    @property
+    def resumed(self) -> bool:
+        return self._own is not None
+
     def on_validation_end(self, trainer: pl.Trainer, _: Any) -> None:
         # A closing validation between the regular ones stays out of last.ckpt. An extended run then equals
         # one that had the higher limit from the start.

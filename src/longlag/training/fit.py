@@ -77,8 +77,9 @@ class Fit:
             self._update_result()
             self.result.update(status="diverged", error=str(diverged), steps=diverged.step)
         except Exception:
-            with suppress(OSError):
-                self.history.save()
+            if not checkpoint or self.checkpoints.resumed:  # else the files hold what has not been read back
+                with suppress(OSError):
+                    self.history.save()
             raise
         self.history.save()
 

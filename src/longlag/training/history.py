@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from longlag.errors import LonglagError
 from longlag.training.directory import RunDirectory
 
 Row = dict[str, float]
@@ -65,6 +66,15 @@ class History:
 
     def restore(self, last: Row) -> None:
         """Read the files back, up to the row that a checkpoint holds."""
+        try:
+            self._read(last)
+        except (FileNotFoundError, KeyError, ValueError, csv.Error) as error:
+            raise LonglagError(
+                f"The run's metrics or curves cannot be read back ({error}). Restore the file, "
+                f"or delete {self.directory.checkpoint('last').parent} to train from the start."
+            ) from error
+
+    def _read(self, last: Row) -> None:
         with (self.directory.path / "metrics.csv").open(newline="", encoding="utf-8") as file:
             rows = [
                 {name: _number(text) for name, text in row.items() if text} for row in csv.DictReader(file)
