@@ -241,6 +241,9 @@ def assert_one_message(capsys, arguments, *expected):
         ("reprot runs", ["'reprot'", "report"]),
         ("-m seed=0, 1", ["Cannot read 'seed=0,'", "without spaces"]),
         ("logger.name=é", ["Cannot read 'logger.name=é'", "quotes"]),
+        ("-m seed=range(0)", ["no jobs"]),
+        ("-m hydra.launcher.n_jobs=2", ["needs hydra/launcher=joblib"]),
+        ("-m hydra/launcher=joblib hydra.launcher.n_jobs=0", ["n_jobs", "got 0"]),
         ("-m seed=range(a)", ["range(a)", "int"]),
     ],
 )

@@ -108,6 +108,18 @@ def test_a_dead_worker_gets_one_message(add_plugin, no_report, monkeypatch, caps
     assert "To go on" in out and err.startswith("error: A worker process died") and err.count("\n") == 1
 
 
+def test_a_missing_or_refusing_cluster_gets_one_message(add_plugin, no_report, monkeypatch, tmp_path, capsys):
+    arguments = ["-m", *tiny("hydra/launcher=submitit_slurm"), "hydra.sweep.dir=sweep"]
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert main(arguments) == 1 and not Path("sweep").exists()
+    assert "no srun on the PATH" in capsys.readouterr().err
+    for name in ("srun", "sbatch"):
+        Path(name).write_text("#!/bin/sh\necho 'Invalid partition' >&2; exit 1\n")
+        Path(name).chmod(0o755)
+    assert main(arguments) == 1
+    assert "error: A job was refused or lost: Invalid partition. " in capsys.readouterr().err
+
+
 def test_a_sweep_keeps_no_config_of_an_earlier_job(add_plugin, no_report, monkeypatch):
     configs, alive, job = [], [], app.job
 

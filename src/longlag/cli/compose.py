@@ -91,6 +91,8 @@ def explained(error: Exception) -> LonglagError:
         if homes := _full_keys(found[1]):
             return LonglagError(f"Unknown key {found[1]!r}. Did you mean {' or '.join(homes)}?")
         return unknown("key", found[1], [*Config.model_fields, "cells", "experiment"])
+    if "not in 'BasicLauncherConf'" in str(error.__cause__):
+        return LonglagError("hydra.launcher.* needs hydra/launcher=joblib, submitit_slurm or submitit_local.")
     if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         return LonglagError(f"{found[1]} has several values. Add -m to sweep them, or write a list as [a,b].")
     if isinstance(error, OverrideParseException) and "while evaluating" not in str(error):

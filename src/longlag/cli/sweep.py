@@ -18,6 +18,7 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from longlag.cli import launchers
 from longlag.cli.compose import explained, resolve
 from longlag.cli.folders import assign_folders
 from longlag.cli.job_configs import JobConfigs
@@ -85,12 +86,15 @@ def reported() -> Iterator[None]:
 
 
 def _begin(sweep: Sweep, master: DictConfig) -> None:
+    launchers.check(master.hydra.launcher)
     path = Path(master.hydra.sweep.dir)
     loader = GlobalHydra.instance().config_loader()
     composer, planned = JobConfigs(loader), []
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
         loader.load_sweep_config = composer  # type: ignore[method-assign]
         planned = list(_planned_jobs(master, path, composer))
+        if not planned:
+            raise LonglagError("The sweep has no jobs: one of its ranges or patterns is empty.")
     configs = [job.config for job in planned] or [resolve(master, [])]
     if any(config.trainer.distributed for config in configs):
         raise LonglagError(

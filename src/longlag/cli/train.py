@@ -4,7 +4,6 @@ import gc
 import math
 import os
 import sys
-from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -95,11 +94,10 @@ def main(argv: list[str]) -> int:
         except Interrupted as interrupted:
             # Lightning kills the first process of a distributed run if another one exits with an error.
             return 0 if int(os.environ.get("LOCAL_RANK", 0)) else 128 + interrupted.number
-        except BrokenExecutor as error:
-            raise LonglagError(
-                "A worker process died, which stops the whole sweep. It may have run out of memory: "
-                "try a lower hydra.launcher.n_jobs."
-            ) from error
+        except RuntimeError as error:
+            if message := launchers.explained(error):
+                raise LonglagError(message) from error
+            raise
         except (FileExistsError, NotADirectoryError) as error:
             raise LonglagError(f"{error.filename} cannot be a directory: a file is in the way.") from error
         except OSError as error:
