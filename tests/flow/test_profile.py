@@ -73,3 +73,8 @@ def test_a_probe_does_not_wait_for_sympy():
     model = "longlag.Recurrent(longlag.make_cell('lstm', 2, 3))"
     probe = f"import longlag, sys, torch; longlag.lag_profile({model}, torch.ones(2, 4, 2))"
     subprocess.run([sys.executable, "-c", f"{probe}; assert 'sympy' not in sys.modules"], check=True)
+
+
+def test_an_error_names_the_callers_batch():
+    with pytest.raises(LonglagError, match=r"got a tensor of shape \[2, 5, 7\]"):
+        lag_profile(stock("rnn"), sequences(2, 5, 7), None, unit_loss)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from longlag.errors import LonglagError
 from longlag.flow.gradient import GradientFlow, Loss, flow_of, loss_gradient
 from longlag.flow.isolation import Model, isolated, layers_of
 from longlag.flow.scaled import Scaled
-from longlag.flow.trajectory import run_layers
+from longlag.flow.trajectory import Trajectory, run_layers
 
 HORIZON_FRACTION = 1e-3
 
@@ -90,18 +91,26 @@ def lag_profile(model: Model, x: Tensor, mask: Tensor | None = None, loss: Loss 
 
 def _flows(model: Model, x: Tensor, last: Tensor, losses: list[Loss]) -> Iterator[GradientFlow]:
     """For each loss on the output at step `last[b]`, the flow that it sets off."""
-    layers = layers_of(model)
-    layers[0].checked(x, None, None)  # an error is to name the caller's shape, not that of the copies
-    work = len(x) * sum(SAMPLE_WORK + sum(map(Tensor.numel, layer.parameters())) for layer in layers)
-    copies = len(losses) if work <= CALL_WORK * len(layers) else 1
+    runs = _run_copies(model, x, last, len(losses))
+    copies = len(runs[0].x) // len(x)
     ends = last.repeat(copies)
-    runs = run_layers(model, x.repeat(copies, 1, 1), ends + 1)
     outputs = runs[-1].y[torch.arange(len(ends), device=x.device), ends].split(len(x))
     for first in range(0, len(losses), copies):
         gradient = torch.cat(list(map(loss_gradient, outputs, losses[first:])))
         flow = flow_of(runs, Scaled.at_step(gradient, ends, x.shape[1]))
         for start in range(0, len(ends), len(x)):
             yield GradientFlow({key: norms[start : start + len(x)] for key, norms in flow.log10_norm.items()})
+
+
+def _run_copies(model: Model, x: Tensor, last: Tensor, copies: int) -> list[Trajectory]:
+    """The runs over that many copies of the batch where that pays, and else over the batch itself."""
+    layers = layers_of(model)
+    work = len(x) * sum(SAMPLE_WORK + sum(map(Tensor.numel, layer.parameters())) for layer in layers)
+    if copies > 1 and work <= CALL_WORK * len(layers):
+        # A fault comes again below, where its message names the caller's shapes.
+        with suppress(LonglagError, RuntimeError):
+            return run_layers(model, x.repeat(copies, 1, 1), last.repeat(copies) + 1)
+    return run_layers(model, x, last + 1)
 
 
 def last_scored(mask: Tensor) -> Tensor:
