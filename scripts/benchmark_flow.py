@@ -61,10 +61,12 @@ def loop() -> None:
     for shape in (16, 100, 32), (16, 1000, 32), (32, 500, 128):
         for name in TORCH_CELLS:
             calls, rounds = contenders(name, *shape), max(7, 3000 // shape[1])
-            ours, same, built_in = map(min, zip(*(map(seconds, calls) for _ in range(rounds)), strict=True))
+            times = torch.tensor([list(map(seconds, calls)) for _ in range(rounds)])
+            # A shared machine's speed drifts, so each call is compared with its neighbours in time.
+            _, same, built_in = (times / times[:, :1]).quantile(0.5, 0)
             print(
-                f"{name:<10}{shape!s:<16}{ours * 1e3:5.0f} ms: {same / ours:.2f}x the loop on the same cell, "
-                f"{built_in / ours:.2f}x that on torch's cell"
+                f"{name:<10}{shape!s:<16}{times[:, 0].median() * 1e3:5.0f} ms: "
+                f"{same:.2f}x the loop on the same cell, {built_in:.2f}x that on torch's cell"
             )
 
 
