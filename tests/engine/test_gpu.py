@@ -71,7 +71,7 @@ def test_odd_sizes(name, inputs, width, monkeypatch):
 
 
 def test_what_does_not_fit_takes_the_eager_loop():
-    layer = Recurrent(stock_cell("lstm", 10, 1500)).cuda()
+    layer = Recurrent(stock_cell("lstm", 10, 3000)).cuda()
     with pytest.warns(UserWarning, match="does not fit"):
         layer(torch.randn(3, 4, 10, device="cuda"))
     assert layer.engine_used == "eager"
@@ -107,6 +107,16 @@ def test_nan_reaches_its_own_sample_only_and_nothing_waits_for_the_host(width):
         torch.cuda.set_sync_debug_mode("default")
     assert y.isnan().all(2).nonzero().tolist() == [[2, 3], [2, 4], [2, 5]]
     assert y.isnan().sum() == 3 * width
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+@pytest.mark.parametrize("width", [19, 301])
+def test_an_infinite_input_saturates_the_gates(width, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
+    cell, x = stock_cell("gru_torch", 3, width).cuda(), torch.randn(5, 6, 3, device="cuda")
+    x[1, :, 0], x[2, 3, 1] = torch.inf, -torch.inf
+    fused, eager = (Recurrent(cell, engine)(x)[0] for engine in ("fused", "eager"))
+    torch.testing.assert_close(fused, eager, rtol=0, atol=2e-3)
 
 
 def test_jobs_and_streams_that_share_the_card_all_finish():

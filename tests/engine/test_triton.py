@@ -11,18 +11,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from engine_cells import ODD, arguments, assert_agrees, stock_cell
+from engine_cells import ODD, Written, arguments, assert_agrees, stock_cell
 
 from longlag import LonglagError, Recurrent
-from longlag.engine import fused
-from longlag.engine.gpu.program import Program, layouts
+from longlag.engine.gpu.layouts import layouts
+from longlag.engine.gpu.program import Program
 from longlag.engine.gpu.rows import Rows
-from longlag.engine.gpu.tiles import Tiles
+from longlag.engine.gpu.tiling import Tiles
 from longlag.engine.plan import make_plan
 from longlag.engine.trace import trace
 
-CPU = torch.device("cpu")
-CARDS = {80: 166_912, 90: 232_448}  # bytes of shared memory
+CARDS = {80: 108, 90: 132}  # multiprocessors
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
@@ -35,9 +34,9 @@ def in_a_process(*arguments, **environment):
 
 
 @needs_triton
-@pytest.mark.parametrize("shape", ["rows", "tiles"])
-def test_kernels_agree_with_the_eager_loop_on_the_interpreter(shape):
-    in_a_process("interpret", shape, TRITON_INTERPRET="1")
+@pytest.mark.parametrize("kernels", ["rows", "relay", "resident", "calls"])
+def test_kernels_agree_with_the_eager_loop_on_the_interpreter(kernels):
+    in_a_process(kernels, TRITON_INTERPRET="1")
 
 
 @needs_triton
@@ -46,64 +45,98 @@ def test_kernels_compile_for_sm_80_and_sm_90():
 
 
 def test_the_shape_follows_the_size():
-    narrow, wide = (layouts(plan_of(stock_cell("lstm", 3, width)), CARDS[80], "tf32") for width in (128, 129))
+    narrow, wide = (layouts(plan_of(stock_cell("lstm", 3, width)), 32, 132, "tf32") for width in (64, 256))
     assert isinstance(narrow[0], Rows) and isinstance(wide[0], Tiles)
-    with pytest.raises(LonglagError, match="513 does not fit"):
-        layouts(plan_of(stock_cell("rnn", 3, 513)), CARDS[80], "tf32")
+    with pytest.raises(LonglagError, match="does not fit"):
+        layouts(plan_of(stock_cell("lstm", 3, 2600)), 32, 132, "tf32")
+
+
+@pytest.mark.parametrize("multiprocessors", [2, 108])
+def test_programs_that_wait_for_each_other_fit_the_card_and_have_a_fallback(multiprocessors):
+    plan = plan_of(stock_cell("lstm", 3, 330))
+    for batch in (1, 100, 5000):
+        found = layouts(plan, batch, multiprocessors, "tf32")
+        assert all(layout.programs <= multiprocessors for layout in found if layout.resident)
+        assert not found[-1].resident
 
 
 def plan_of(cell):
-    return make_plan(trace(cell, [part.shape[1:] for part in cell.initial_state(1)], CPU), read_next=False)
+    shapes = [part.shape[1:] for part in cell.initial_state(1)]
+    return make_plan(trace(cell, shapes, torch.device("cpu")), read_next=False)
 
 
-def interpret(shape):
-    from longlag.engine.gpu import kernel
+def interpret(layout, cells, batch, floor=2e-6):
+    import simulated_gpu
 
-    kernel.layouts = lambda *_: [Rows(1) if shape == "rows" else Tiles(4, "ieee", 2, 4000)]
-    kernel.shared_bytes = lambda _: CARDS[90]
-    fused._back_end = lambda traced, device: kernel.GpuKernel(traced, device, "ieee")
-    fused.verify = lambda *_: None  # the same comparison, and the interpreter is slow
-    torch.manual_seed(0)
-    cells = [stock_cell(name) for name in ("lstm", "gru", "rnn", "slstm", "indrnn")]
-    cells += [stock_cell(name, 18, 37) for name in ("gru_torch", "lru")]
-    cells += [
-        ODD[name]() for name in ("projected", "norms", "weights_alone", "scalar_state", "swap", "width_one")
-    ]
+    # A card with room for one group of programs, which then takes the tiles of samples in turn.
+    simulated_gpu.install(layout, getattr(layout, "programs", 1))
     for cell in cells:
-        assert_agrees(cell, *arguments(cell, 3 if shape == "rows" else 19, 4))
-    x, layer = torch.randn(2, 5, 3), Recurrent(cells[0], "fused")
-    expected = Recurrent(cells[0], "eager")(x)[0]
-    weights = list(layer.parameters())
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), weights) for y in (layer(x)[0], expected)))
-    with torch.no_grad():
-        torch.testing.assert_close(layer(x)[0], expected)
+        assert_agrees(cell, *arguments(cell, batch, 3), floor=floor)
+
+
+def odd(*names):
+    return [ODD[name]() for name in names]
+
+
+def rows():
+    interpret(Rows(1), [stock_cell("gru", 3, 37), *odd("projected", "norms", "width_one")], 3)
+    cells = [stock_cell(name) for name in ("lstm", "rnn", "slstm", "indrnn")]
+    interpret(
+        Rows(4), [*cells, stock_cell("gru_torch", 18), *odd("weights_alone", "scalar_state", "swap")], 3
+    )
+
+
+def tiles(resident):
+    unheard = Written(lambda s, x, h: (s.p * h + s.w(x)).tanh(), hidden_size=37)
+    cells = [stock_cell("lstm", 3, 37), stock_cell("gru", 18), unheard, *odd("norms", "scalar_state")]
+    interpret(Tiles(8, 3, "tf32", resident), cells, 11, floor=2e-3)
+    interpret(Tiles(32, 1, "tf32", resident), odd("projected"), 19, floor=2e-3)
+    interpret(Tiles(16, 2, "ieee", resident), [stock_cell("rnn", 3, 21)], 13)
+
+
+def calls():
+    """The ways of calling, with an input that is multiplied in the loop, before it, and not at all."""
+    frozen, bare = stock_cell("rnn"), Written(lambda s, x, h: (x * h + s.u(h)).tanh(), 20, 20)
+    frozen.input.requires_grad_(False)
+    for cell in (stock_cell("lstm", 3, 7), stock_cell("lstm", 18, 7), frozen, bare):
+        interpret(Rows(1), [cell], 2)
+        x, weights = torch.randn(3, 2, cell.input_size).transpose(0, 1), [*cell.parameters()]
+        weights = [weight for weight in weights if weight.requires_grad]
+        fused, eager = (Recurrent(cell, engine)(x)[0] for engine in ("fused", "eager"))
+        for options in ({"retain_graph": True}, {"create_graph": True}):
+            gradients = (
+                torch.autograd.grad(y.sum(), weights, allow_unused=True, **options) for y in (fused, eager)
+            )
+            torch.testing.assert_close(*gradients)
+        with torch.no_grad():
+            torch.testing.assert_close(Recurrent(cell, "fused")(x)[0], eager)
 
 
 def compile_for_cards():
-    import triton
     from triton.backends.compiler import GPUTarget
 
-    from longlag.engine.gpu.launcher import load
+    from longlag.engine.gpu import language
+    from longlag.engine.gpu.launcher import compiled, load
 
-    for name, width in (("lstm", 47), ("gru", 200)):
-        plan = plan_of(stock_cell(name, 10, width))
-        for capability, shared in CARDS.items():
-            layout = layouts(plan, shared, "tf32")[0]
-            kernels = load(Program(plan, layout).source)
-            for kernel in (kernels["forward"], kernels["backward"]):
-                kinds = {p.name: "i32" if p.do_not_specialize else "*fp32" for p in kernel.params} | {
-                    "lengths": "*i64"
-                }
-                aligned = {
-                    (i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds.values()) if "*" in kind
-                }
-                source = triton.compiler.ASTSource(kernel, kinds, attrs=aligned)
-                compiled = triton.compile(
-                    source, GPUTarget("cuda", capability, 32), {"num_warps": layout.warps}
-                )
-                assert compiled.asm["cubin"] and compiled.metadata.shared <= shared
-                assert ("mma" in compiled.asm["ptx"]) == isinstance(layout, Tiles)
+    for capability, multiprocessors in CARDS.items():
+        target = GPUTarget("cuda", capability, 32)
+        assert compiled(language.gather, 4, target=target).asm["cubin"]
+        for name, width, precision in (("lstm", 47, "tf32"), ("gru", 260, "tf32"), ("rnn", 330, "ieee")):
+            plan = plan_of(stock_cell(name, 10, width))
+            for layout in layouts(plan, 8, multiprocessors, precision)[: 2 if name == "gru" else 1]:
+                kernels = load(Program(plan, layout).source)
+                for kernel in (kernels["forward"], kernels["backward"]):
+                    code = compiled(kernel, layout.warps, target=target).asm
+                    assert code["cubin"] and "convert_layout" not in code["ttgir"]
+                    assert ("mma.sync" in code["ptx"]) == (name == "gru")
 
 
 if __name__ == "__main__":
-    {"interpret": interpret, "compile": compile_for_cards}[sys.argv[1]](*sys.argv[2:])
+    torch.manual_seed(0)
+    {
+        "rows": rows,
+        "relay": lambda: tiles(False),
+        "resident": lambda: tiles(True),
+        "calls": calls,
+        "compile": compile_for_cards,
+    }[sys.argv[1]]()

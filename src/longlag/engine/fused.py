@@ -86,7 +86,8 @@ def _back_end(traced: Trace, device: torch.device) -> function.Kernel:
         raise Unsupported("GPU kernels need Triton, which is not installed")
     from longlag.engine.gpu.kernel import GpuKernel
 
-    return GpuKernel(traced, device, _gpu_precision())
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    return GpuKernel(traced, device, _gpu_precision(), multiprocessors)
 
 
 def _refusal_at(

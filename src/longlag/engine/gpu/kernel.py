@@ -1,47 +1,50 @@
 """Runs a plan on CUDA tensors: the time loop in Triton, and the products over all steps at once in cuBLAS."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from longlag.engine.eager import live_steps
 from longlag.engine.gpu.launcher import Launcher, Tensors
-from longlag.engine.gpu.program import Layout, layouts
-from longlag.engine.graph import ancestors
-from longlag.engine.plan import aligned, make_plan
+from longlag.engine.gpu.layouts import layouts
+from longlag.engine.gpu.program import Layout
+from longlag.engine.graph import ZERO, Indices, ancestors, terms
+from longlag.engine.plan import Plan, aligned, make_plan
 from longlag.engine.trace import Trace
-from longlag.engine.weights import Packer, Unpacker
+from longlag.engine.weights import Unpacker
 
 # A narrower input is multiplied inside the loop, which spares memory and two launches.
 _PROJECTED_FROM = 17
 
 
 class GpuKernel:
-    def __init__(self, trace: Trace, device: torch.device, precision: str) -> None:
-        self.plan = plan = make_plan(trace, project=trace.input.width >= _PROJECTED_FROM, read_next=False)
+    def __init__(self, trace: Trace, device: torch.device, precision: str, multiprocessors: int) -> None:
+        self.plan = make_plan(trace, read_next=False)
         self.tolerance = 2e-2 if precision == "tf32" else 1e-3
-        self._device, self._precision = device, precision
-        self._layouts = layouts(plan, shared_bytes(device), precision)
+        self._device, self._precision, self._multiprocessors = device, precision, multiprocessors
+        to_input = _to_input(self.plan) if trace.input.width < _PROJECTED_FROM else None
+        if to_input is None:
+            self.loop = plan = make_plan(trace, project=True, read_next=False)
+        else:
+            self.loop = plan = replace(self.plan, backward=replace(self.plan.backward, emitted=[]))
+        self._to_input, self._projection = self._on_device(to_input), self._on_device(plan.projection)
+        self._layouts: dict[int, list[Layout]] = {}
         self._launchers: dict[Layout, Launcher] = {}
-        self._failures: dict[int, int] = {}
-        self._reads_input = any(node.op == "input" for node in ancestors(plan.backward.roots()))
+        self._by_batch: dict[int, Launcher] = {}
+        reads_input = any(node.op == "input" for node in ancestors(plan.backward.roots()))
+        self._saves_input = reads_input and plan.input_at < 0
         self._input_gaps = sum(node.width for _, node in plan.backward.emitted) < plan.input_width
         # One product of the tape and the cotangents holds every block of the weights' gradient.
         low = min((row for row, _, _ in plan.outers), default=0) // 4 * 4
         high = aligned(max((row + len(indices) for row, _, indices in plan.outers), default=4), 4)
-        self._operands, self._kept_width = slice(low, high), max(1, plan.kept_width)
+        self._operands, self._kept_width = (low, high - low), max(1, plan.kept_width)
         places = np.arange((high - low) * self._kept_width).reshape(high - low, -1)
         blocks = [(i, places[r - low : r - low + i.shape[0], c : c + i.shape[1]]) for r, c, i in plan.outers]
-        self._projection = None
         if plan.projection is not None:
-            packer = Packer()
-            start = packer.add(plan.projection)
-            self._projection = packer.order(plan, device)[start : start + plan.projection.size]
             blocks.append((plan.projection, places.size + np.arange(plan.projection.size)))
         self._unpack = Unpacker(plan, blocks, device)
 
@@ -49,69 +52,83 @@ class GpuKernel:
         return self._launcher(batch).program.source
 
     def fall_back(self, batch: int) -> bool:
-        self._failures[batch] = self._failures.get(batch, 0) + 1
-        return self._failures[batch] < len(self._layouts)
+        self._by_batch.pop(batch, None)
+        remaining = self._layouts.pop(batch, [])[1:]
+        if remaining:
+            self._layouts[batch] = remaining
+        return bool(remaining)
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
     ) -> tuple[Tensor, list[Tensor], list[Any]]:
-        plan, (batch, time, _) = self.plan, x.shape
+        plan, (batch, time, _) = self.loop, x.shape
         raw, projection, launcher = None, None, self._launcher(batch)
         if self._projection is not None:
             live = live_steps(lengths, time)
-            raw = x if live is None else x.where(live[..., None], 0)
-            projection = flat.index_select(0, self._projection).view(x.shape[2], -1)
-            with self._matmul_precision():
-                x = torch.cat([raw @ projection, raw], 2) if plan.keeps_input else raw @ projection
+            raw, projection = x if live is None else x.where(live[..., None], 0), flat[self._projection]
+            x = self._matmul(raw, projection)
+            x = torch.cat([x, raw], 2) if plan.keeps_input else x
         # Kernels leave padding alone, and the products over all steps must find zeros there.
         new = x.new_empty if lengths is None else x.new_zeros
         y, last = new(batch, time, plan.output_width), [x.new_empty(part.shape) for part in state]
-        tape = new(time if keep else 1, batch, plan.tape_width)
-        with torch.cuda.device_of(x):
-            weights, matrices = launcher.pack(flat)
-            launcher.launch(Tensors(x, y, tape, None, None, weights, matrices, lengths), state, last)
-        inputs = x if raw is not None and self._reads_input else None
-        return y, last, [tape, inputs, weights, matrices, lengths, raw, projection]
+        tape = new(batch * time, plan.tape_width) if keep else None
+        weights = launcher.pack(flat)
+        launcher.launch(Tensors(x, y, tape, None, None, weights, lengths), state, last)
+        inputs = x.contiguous() if keep and self._saves_input else None
+        return y, last, [tape, inputs, weights, lengths, flat, raw, projection]
 
     def backward(
         self, saved: Sequence[Any], d_y: Tensor, d_last: Sequence[Tensor | None], with_input: bool
     ) -> tuple[Tensor | None, list[Tensor], Tensor]:
-        plan, (batch, time, _) = self.plan, d_y.shape
-        tape, inputs, weights, matrices, lengths, raw, projection = saved
+        plan, (batch, time, _) = self.loop, d_y.shape
+        tape, inputs, weights, lengths, flat, raw, projection = saved
         new = tape.new_empty if lengths is None else tape.new_zeros
-        kept, d_x = new(time * batch, self._kept_width), None
-        if with_input or raw is not None:
+        kept, d_x = new(batch * time, self._kept_width), None
+        if self._to_input is None and plan.input_width:
             d_x = (tape.new_zeros if self._input_gaps else new)(batch, time, plan.input_width)
         d_first = [tape.new_empty(batch, width) for width in plan.state_widths]
-        tensors = Tensors(d_y, d_x, tape, kept, inputs, weights, matrices, lengths)
-        self._launcher(batch).launch(tensors, d_last, d_first)
-        with self._matmul_precision():
-            sums = (tape.view(time * batch, -1)[:, self._operands].T @ kept).view(-1)
-            if d_x is not None and raw is not None:
-                d_projected, d_raw = d_x.tensor_split([projection.shape[1]], 2)
-                sums = torch.cat([sums, (raw.flatten(0, 1).T @ d_projected.flatten(0, 1)).view(-1)])
-                d_x = d_projected @ projection.T if with_input else None
-                if d_x is not None and plan.keeps_input:
-                    d_x += d_raw
-        return d_x, d_first, self._unpack(sums.index_select(0, self._unpack.source))
+        self._launcher(batch).launch(Tensors(d_y, d_x, tape, kept, inputs, weights, lengths), d_last, d_first)
+        sums = self._matmul(tape.narrow(1, *self._operands).T, kept).view(-1)
+        if self._to_input is not None and with_input:
+            d_x = self._matmul(kept[:, : len(self._to_input)], flat[self._to_input]).view(batch, time, -1)
+        elif d_x is not None and raw is not None:
+            d_projected, d_raw = d_x.tensor_split([projection.shape[1]], 2)
+            sums = torch.cat([sums, self._matmul(raw.flatten(0, 1).T, d_projected.flatten(0, 1)).view(-1)])
+            d_x = self._matmul(d_projected, projection.T) if with_input else None
+            if d_x is not None and plan.keeps_input:
+                d_x += d_raw
+        return d_x if with_input else None, d_first, self._unpack(sums.index_select(0, self._unpack.source))
 
     def _launcher(self, batch: int) -> Launcher:
-        layout = self._layouts[self._failures.get(batch, 0)]
-        if layout not in self._launchers:
-            self._launchers[layout] = Launcher(self.plan, layout, self._device)
-        return self._launchers[layout]
+        if batch not in self._by_batch:
+            if batch not in self._layouts:
+                self._layouts[batch] = layouts(self.loop, batch, self._multiprocessors, self._precision)
+            layout = self._layouts[batch][0]
+            if layout not in self._launchers:
+                self._launchers[layout] = Launcher(self.loop, layout, self._device, self._multiprocessors)
+            self._by_batch[batch] = self._launchers[layout]
+        return self._by_batch[batch]
 
-    @contextlib.contextmanager
-    def _matmul_precision(self) -> Iterator[None]:
-        """cuDNN's precision for cuBLAS too, as inside torch's own recurrent layers."""
+    def _on_device(self, indices: Indices | None) -> Tensor | None:
+        return None if indices is None else torch.tensor(indices, dtype=torch.int64, device=self._device)
+
+    def _matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """At cuDNN's precision, as inside torch's own recurrent layers."""
         matmul = torch.backends.cuda.matmul
         before, matmul.fp32_precision = matmul.fp32_precision, self._precision
         try:
-            yield
+            return a @ b
         finally:
             matmul.fp32_precision = before
 
 
-def shared_bytes(device: torch.device) -> int:
-    """The shared memory that one program can have."""
-    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+def _to_input(plan: Plan) -> Indices | None:
+    """The matrix that takes the kept cotangents to the input's gradient, if that is all there is to it."""
+    starts = {node: at for at, node in plan.backward.kept}
+    matrix = np.full((sum(node.width for node in starts), plan.input_width), ZERO)
+    for column, node in plan.backward.emitted:
+        if node.op != "product" or len(starts.keys() & set(node.args)) < len(node.args):
+            return None
+        for arg, block in terms(node):
+            matrix[starts[arg] :, column:][: arg.width, : node.width] = block
+    return matrix

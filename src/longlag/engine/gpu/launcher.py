@@ -1,4 +1,4 @@
-"""Loads generated source into Triton and launches it."""
+"""Compiles generated source with Triton and launches it."""
 
 import functools
 import hashlib
@@ -7,24 +7,27 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from longlag.engine.gpu import language
 from longlag.engine.gpu.program import Layout, Program
-from longlag.engine.gpu.tiles import Tiles
+from longlag.engine.gpu.streams import ARGUMENTS
+from longlag.engine.gpu.tiling import Tiles
 from longlag.engine.plan import Plan
+
+KINDS = ARGUMENTS | {"order": "*i32", "size": "i32"}
 
 
 class Tensors(NamedTuple):
-    """A kernel's first arguments. See `writer` for their meaning."""
+    """A kernel's first arguments. See `streams` for their meaning."""
 
     source: Tensor
     result: Tensor | None
-    tape: Tensor
+    tape: Tensor | None
     kept: Tensor | None
     inputs: Tensor | None
     weights: Tensor
-    matrices: Tensor | None
     lengths: Tensor | None
 
 
@@ -38,31 +41,54 @@ def load(source: str) -> dict[str, Any]:
     return namespace
 
 
+def compiled(kernel: Any, warps: int, waits: bool = False, target: Any = None) -> Any:
+    """For the current device, unless a target is given. Unlike Triton's own call, it never specialises.
+
+    If programs wait for each other, the launch is cooperative: the driver starts all at once, or fails.
+    """
+    signature = {name: KINDS.get(name, "*fp32") for name in kernel.arg_names}
+    options = {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": waits}
+    return triton.compile(triton.compiler.ASTSource(kernel, signature), target, options)
+
+
 class Launcher:
     """A plan in one layout, on one device."""
 
-    def __init__(self, plan: Plan, layout: Layout, device: torch.device) -> None:
-        self.program = Program(plan, layout)
-        self._kernels = load(self.program.source)
-        self._weights = self.program.weights.order(plan, device)
-        self._matrices = self.program.matrices.order(plan, device)
+    def __init__(self, plan: Plan, layout: Layout, device: torch.device, multiprocessors: int) -> None:
+        self.program, self._multiprocessors = Program(plan, layout), multiprocessors
+        order = self.program.weights.order(plan, torch.device("cpu"))
+        for span in self.program.rounded:
+            order[span].bitwise_not_()
+        self._order = order.to(device)
+        waits, kernels = isinstance(layout, Tiles) and layout.resident, load(self.program.source)
+        # Each is compiled at its first launch.
+        self._gather = functools.cache(lambda: compiled(language.gather, 4))
+        self._kernel = functools.cache(lambda name: compiled(kernels[name], layout.warps, waits))
 
-    def pack(self, flat: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The weights in the kernels' order, and apart from them those that tensor cores read."""
-        layout, matrices = self.program.layout, None
-        if isinstance(layout, Tiles):
-            (size,) = self._matrices.shape
-            matrices, grid = flat.new_empty(size), (-(-size // 1024),)
-            language.gather_rounded[grid](flat, self._matrices, matrices, size, layout.precision)
-        return flat.index_select(0, self._weights), matrices
+    def pack(self, flat: Tensor) -> Tensor:
+        """The constants in the kernels' order."""
+        size = self._order.shape[0]
+        weights, grid = flat.new_empty(size), (-(-size // language.GATHERED.value), 1, 1)
+        with torch.cuda.device_of(flat):
+            self._gather()[grid](flat.data_ptr(), self._order.data_ptr(), weights.data_ptr(), size)
+        return weights
 
     def launch(self, tensors: Tensors, starts: Sequence[Tensor | None], ends: Sequence[Tensor]) -> None:
         """The backward kernel if there is a place for cotangents, else the forward one."""
         layout, backward = self.program.layout, tensors.kept is not None
-        (batch, time, _), records = tensors.source.shape, tensors.tape.shape[0]
-        programs = -(-batch // layout.samples)
-        work = tensors.tape.new_empty(programs * layout.samples * 2 * self.program.work_widths[backward] + 1)
+        (batch, time, _), name = tensors.source.shape, "backward" if backward else "forward"
+        grid, work = (batch, 1, 1), None
+        if isinstance(layout, Tiles):
+            groups = -(-batch // layout.samples)
+            if layout.resident:
+                groups = min(groups, self._multiprocessors // layout.programs)
+            grid = layout.programs, groups, 1
+            work = tensors.weights.new_zeros(groups * self.program.work_words[backward])
         starts = [None if start is None else start.contiguous() for start in starts]
-        numbers = *tensors.source.stride()[:2], batch, time, -1 if records == time else 0
-        kernel = self._kernels["backward" if backward else "forward"]
-        kernel[(programs,)](*tensors, work, *starts, *ends, *numbers, num_warps=layout.warps, num_stages=1)
+        # Triton would ask the driver about each tensor, but takes an address as it is.
+        arrays = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, work)]
+        parts = [0 if tensor is None else tensor.data_ptr() for tensor in (*starts, *ends)]
+        with torch.cuda.device_of(tensors.source):
+            run, numbers = self._kernel(name)[grid], (*tensors.source.stride()[:2], batch, time)
+            for launch in range(1 + time * self.program.launches[backward]):
+                run(*arrays, *numbers, launch, *parts)

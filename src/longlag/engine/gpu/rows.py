@@ -1,181 +1,201 @@
-"""The kernel for narrow cells: a program for each sample, with all weights in registers.
+"""The kernel for narrow cells: a program for each sample, with the weights in registers.
 
-Programs share nothing, so none waits for another, and products are plain float32. Weights beyond the
-registers spill to the first-level cache.
-
-Every tensor has one element a thread, with a column repeated over neighbouring threads, and operands pass
-between threads through `work`. Triton then has no layouts to convert, which would cost more than the step.
+Programs share nothing, so none waits for another, and products are plain float32. Operands pass between
+threads through shared memory. It has two halves, used in turn, so that one barrier a stage is enough: a fast
+thread never overwrites what a slow one still reads.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
-from longlag.engine.gpu.writer import Writer, power_of_two
-from longlag.engine.graph import ZERO, Indices, Node, terms
-from longlag.engine.plan import aligned
+from longlag.engine.gpu.segments import Segment, segments
+from longlag.engine.gpu.writer import SHARED_BYTES, Writer, balanced
+from longlag.engine.graph import Node, Unsupported
+from longlag.engine.plan import Plan, aligned
+from longlag.engine.text import Source
+from longlag.engine.weights import Packer
 
-# Memory takes several steps to answer.
-_PREFETCH_STEPS = 8
+# A thread that adds to fewer sums than this waits for each addition.
+_CHAINS = 4
 
 
 @dataclass(frozen=True)
 class Rows:
     warps: int
-    samples: ClassVar[int] = 1
+    outputs: int = 0
 
-
-@dataclass
-class _Group:
-    """Products of one width and the same operands. `lanes` threads share the sums of `outputs` columns."""
-
-    nodes: list[Node]
-    start: int
-    lanes: int
-    outputs: int
-    chunks: list[int]
-
-
-class RowsWriter(Writer[Rows]):
-    def size(self, width: int) -> int:
-        return max(32 * self.layout.warps, power_of_two(width))
+    def slots(self, width: int) -> int:
+        return -(-width // (32 * self.warps))
 
     def repeats(self, width: int) -> int:
-        """The threads that hold each column."""
-        return self.size(width) // power_of_two(width)
+        """How many neighbouring threads hold each column."""
+        return min(32, 1 << max(0, (32 * self.warps // width).bit_length() - 1))
 
-    def columns(self, width: int) -> tuple[str, str | None]:
+    def groups(self, nodes: Sequence[Node]) -> list["Group"]:
+        by_width: dict[int, list[Segment]] = defaultdict(list)
+        for segment in segments(nodes):
+            by_width[segment.width].append(segment)
+        found = []
+        for width, members in by_width.items():
+            choices = [n for n in (1, 2, 4, 8) if n * self.repeats(width) <= 32]
+            if self.outputs:
+                choices = [n for n in choices if n <= self.outputs][-1:]
+            found.append(min((Group(self, members, n) for n in choices), key=Group.cycles))
+        return found
+
+
+@dataclass(frozen=True)
+class Group:
+    """Products of one width. `lanes` neighbours split the rows, and each sums for `outputs` columns.
+
+    More outputs mean fewer operands to read, but more sums to pass between threads.
+    """
+
+    layout: Rows
+    segments: list[Segment]
+    outputs: int
+
+    @property
+    def width(self) -> int:
+        return self.segments[0].width
+
+    @property
+    def products(self) -> list[Node]:
+        return list(dict.fromkeys(node for segment in self.segments for node in segment.matrices))
+
+    @property
+    def lanes(self) -> int:
+        return self.outputs * self.layout.repeats(self.width)
+
+    def chunks(self, segment: Segment) -> int:
+        """How many times a thread reads four rows."""
+        return -(-len(segment.operands) * segment.depth // (4 * self.lanes))
+
+    def weights(self) -> int:
+        """How many a thread has."""
+        quads = sum(self.chunks(segment) * len(segment.matrices) for segment in self.segments)
+        return 4 * quads * self.outputs * self.layout.slots(self.width)
+
+    def cycles(self) -> float:
+        warps, levels = self.layout.warps, self.layout.repeats(self.width).bit_length() - 1
+        shuffles = len(self.products) * self.layout.slots(self.width) * (self.outputs - 1 + levels)
+        reads = sum(map(self.chunks, self.segments))
+        issue = (self.weights() + 2 * shuffles) * max(1, warps / 4)
+        return issue + warps * (2 * reads + shuffles) + 25 * (levels + (self.outputs > 1))
+
+
+class RowsWriter(Writer):
+    ragged, spare = False, 50
+
+    def __init__(self, layout: Rows, plan: Plan, backward: bool, write: Source, weights: Packer) -> None:
+        self.layout = layout
+        super().__init__(plan, backward, layout.warps, write, weights)
+        self._groups = [layout.groups(stage.mixed) for stage in self.stages]
+        self._homes: dict[Segment | Node, int] = {}
+        self._quads: dict[tuple[Segment, Node, int, int, int], str] = {}
+        self._half = 0
+        for stage, groups in enumerate(self._groups):
+            sizes: dict[Segment | Node, int] = dict.fromkeys(self.reductions(stage), 4 * layout.warps)
+            sizes |= {s: 16 * group.lanes * group.chunks(s) for group in groups for s in group.segments}
+            for owner, size in sizes.items():
+                self._homes[owner], self._half = self._half, self._half + aligned(size)
+        if 2 * self._half > SHARED_BYTES:
+            raise Unsupported("its operands do not fit a GPU's shared memory")
+
+    def slots(self, width: int) -> int:
+        return self.layout.slots(width)
+
+    def stride(self, width: int) -> int:
+        return self.threads
+
+    def columns(self, width: int, slot: int) -> tuple[str, str, str]:
         if width == 1:
-            return "tl.arange(0, 1)", None
-        mask = f"(c{width} < {width})" if width < power_of_two(width) else None
-        return f"tl.arange(0, {self.size(width)}) // {self.repeats(width)}", mask
+            return "thread * 0", "thread >= 0", "thread == 0"
+        repeats = self.layout.repeats(width)
+        column = f"thread // {repeats} + {slot * self.threads}"
+        return column, f"c{width}_{slot} < {width}", f"in{width}_{slot} & (thread % {repeats} == 0)"
 
-    def owns(self, width: int) -> str | None:
-        first = f"(tl.arange(0, {self.size(width)}) % {self.repeats(width)} == 0)"
-        return None if width == 1 else " & ".join(filter(None, [first, self.columns(width)[1]]))
+    def thread_weights(self) -> int:
+        return sum(group.weights() for groups in self._groups for group in groups)
 
-    def shape(self, width: int) -> str:
-        return f"({1 if width == 1 else self.size(width)},)"
+    def write_threads(self) -> None:
+        self.write("own_weights = weights + 4 * thread")
 
     def write_samples(self) -> None:
-        self._homes: dict[tuple[int, Node], int] = {}
-        self._groups = {id(stage.mixed): self._load_matrices(stage.mixed) for stage in self.stages}
-        self.write("b, length = tl.program_id(0).to(tl.int64), time")
-        with self.write.block("if lengths is not None"):
-            self.write("length = tl.load(lengths + b).to(tl.int32)")
-        # Products read past their operands, where the weights are zero, so `work` must be finite.
-        total, threads = 2 * self.work_width, 32 * self.layout.warps
-        with self.write.block(f"for start in range(0, {total}, {threads})"):
-            self.write(f"blank = start + tl.arange(0, {threads})")
-            self.write(f"tl.store(work + b * {total} + blank, 0.0, blank < {total})")
-        self.write("tl.debug_barrier()", "steps = length")
+        write, total = self.write, 2 * self._half
+        for group in (group for groups in self._groups for group in groups):
+            self._load_matrices(group)
+        write("b, length = tl.program_id(0).to(tl.int64), time")
+        with write.block("if fn.given(lengths)"):
+            write("length = tl.load(lengths + b).to(tl.int32)")
+        write(f"steps, shared = length, ptx.shared_memory({max(16, total)})")
+        # Products read past their operands, where the weights are zero, so what lies there must be finite.
+        for start in range(0, total, 4 * self.threads):
+            write(f"ptx.put(shared + 4 * thread, {start}, zero, 4 * thread < {total - start})")
+        write("tl.debug_barrier()")
         self.write_sequence()
 
-    def write_lookahead(self) -> None:
-        super().write_lookahead()
-        far = f"u {'-' if self.backward else '+'} {_PREFETCH_STEPS}"
-        self.write(f"far = tl.minimum(tl.maximum({far}, 0), time - 1)")
-        for node in self._streams:
-            columns = f"tl.minimum(c{node.width}, {node.width - 1})"
-            self.write(f"fn.prefetch({self.stream_place(node, 'far')} + {columns})")
+    def write_send(self, stage: int) -> None:
+        write = self.write
+        write(f"half = shared + i % 2 * {self._half}")
+        for segment in (segment for group in self._groups[stage] for segment in group.segments):
+            for index, arg in enumerate(segment.operands):
+                for slot in range(self.slots(arg.width)):
+                    offset = self._homes[segment] + 4 * (index * arg.width + slot * self.threads)
+                    value, mask = self.name(arg, slot), f"own{arg.width}_{slot}"
+                    write(f"ptx.put(half + 4 * c{arg.width}_0, {offset}, {value}, {mask})")
+        for node in self.reductions(stage):
+            self.write_reduction(node, self.owned_parts(node), 32)
+            write(
+                f"ptx.put(half + thread // 32 * 4, {self._homes[node]}, {self.name(node)}, thread % 32 == 0)"
+            )
 
-    def write_mixed(self, nodes: Sequence[Node]) -> None:
-        write, groups = self.write, self._groups[id(nodes)]
-        for (stage, arg), home in self._homes.items():
-            if stage == id(nodes):
-                with write.block(self.guard(arg)):
-                    write(f"tl.store(half + {home} + c{arg.width}, {self.name(arg)}, {self.owns(arg.width)})")
-        if any(group.chunks for group in groups):
-            write("tl.debug_barrier()")
-        for group in groups:
-            with write.block(self.guard(group.nodes[0])):
-                self._write_products(group)
-        for node in nodes:
-            if node.op != "product":
-                with write.block(self.guard(node)):
-                    write(self.reduction(node))
+    def write_receive(self, stage: int) -> dict[Node, list[list[str]]]:
+        warps = self.layout.warps
+        for node in self.reductions(stage):
+            name, home = self.name(node), self._homes[node]
+            self.write(*(f"{name}_{k} = ptx.get4(half + c1_0, {home + 4 * k})" for k in range(0, warps, 4)))
+            self.write_reduction(node, [f"{name}_{k // 4 * 4}[{k % 4}]" for k in range(warps)], 1)
+        return {node: slots for group in self._groups[stage] for node, slots in self._multiply(group).items()}
 
-    def _load_matrices(self, nodes: Sequence[Node]) -> list[_Group]:
-        """Lay out a stage's operands and load its weights, as `[thread, chunk, 4]` for each output."""
-        members: dict[tuple[bool, int, tuple[Node, ...]], list[Node]] = defaultdict(list)
-        for node in nodes:
-            if node.op == "product":
-                wide = sorted({arg for arg in node.args if arg.width > 1}, key=lambda arg: arg.serial)
-                members[node in self.optional, node.width, tuple(wide)].append(node)
-        groups, end = [], self.work_width
-        for (_, width, operands), products in members.items():
-            for arg in operands:
-                if (id(nodes), arg) not in self._homes:
-                    self._homes[id(nodes), arg], end = end, end + aligned(arg.width, 4)
-            homes = {arg: self._homes[id(nodes), arg] for arg in operands}
-            start = min(homes.values(), default=0)
-            depth = max((home + arg.width for arg, home in homes.items()), default=0) - start
-            outputs = self._outputs(width, depth, len(products))
-            lanes = self.repeats(width) * outputs
-            count = -(-depth // (4 * lanes))
-            chunks = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
-            groups.append(group := _Group(products, start, lanes, outputs, chunks))
-            self.work_width = aligned(max(self.work_width, end, start + 4 * lanes * count))
-            for node in products:
-                with self.write.block(self.guard(node)):
-                    self._load_product(node, group, homes)
-        return groups
+    def _load_matrices(self, group: Group) -> None:
+        """A thread's output j is its own column xor j, so that one shuffle delivers it."""
+        thread, repeats = np.arange(self.threads), self.layout.repeats(group.width)
+        slots, rows = self.slots(group.width), 4 * (thread % group.lanes)[:, None] + np.arange(4)
+        for segment in group.segments:
+            chunks = group.chunks(segment)
+            for node in segment.matrices:
+                matrix = segment.stacked(node, segment.depth, 4 * group.lanes * chunks, slots * self.threads)
+                for chunk, slot, output in np.ndindex(chunks, slots, group.outputs):
+                    columns = (thread // repeats ^ output) + slot * self.threads
+                    quad = matrix[rows + 4 * group.lanes * chunk, columns[:, None]]
+                    self._quads[segment, node, chunk, slot, output] = self.load_quad(quad)
 
-    def _outputs(self, width: int, depth: int, products: int) -> int:
-        """More outputs a thread mean fewer operands to read, but more sums to pass between threads."""
-        repeats = self.repeats(width)
-        choices = [n for n in (1, 2, 4, 8) if n == 1 or n <= 32 // repeats]
-        return min(
-            choices, key=lambda n: depth / (repeats * n) + 2 * products * n * ((repeats * n).bit_length() - 1)
-        )
-
-    def _load_product(self, node: Node, group: _Group, homes: dict[Node, int]) -> None:
-        size, name = self.size(node.width), self.name(node)
-        blank = np.full((4 * group.lanes * sum(group.chunks), power_of_two(node.width)), ZERO, np.int32)
-        # An operand that meets two matrices needs a second layer of weights.
-        layers: list[Indices] = []
-        for index, (arg, matrix) in enumerate(terms(node)):
-            if arg.width == 1:
-                self.write(f"{name}_b{index} = {self.vector(matrix[0])}")
-                continue
-            layer = node.args[:index].count(arg)
-            layers += [blank.copy()] * (layer == len(layers))
-            layers[layer][homes[arg] - group.start :][: arg.width, : node.width] = matrix
-        for layer, matrix in enumerate(layers):
-            # [chunk, lane, 4, column group, output] to [output, chunk, column group, lane, 4]
-            packed = matrix.reshape(sum(group.chunks), group.lanes, 4, -1, group.outputs)
-            for output, block in enumerate(packed.transpose(4, 0, 3, 1, 2)):
-                start = self.weights.add(block)
-                for chunk in group.chunks:
-                    place = f"weights + {start} + fn.quads({size}, {size}, {chunk})"
-                    self.write(f"{name}_w{layer}_{output}_{chunk} = tl.load({place})")
-                    start += 4 * size * chunk
-
-    def _write_products(self, group: _Group) -> None:
-        width, start, operand = group.nodes[0].width, group.start, f"{self.name(group.nodes[0])}_operand"
-        for chunk in group.chunks:
-            place = f"half + {start} + fn.quads({self.size(width)}, {group.lanes}, {chunk})"
-            self.write(f"{operand}{chunk} = tl.load({place})")
-            start += 4 * group.lanes * chunk
-        for node in group.nodes:
-            name = self.name(node)
-            layers = max((node.args.count(arg) for arg in node.args if arg.width > 1), default=0)
-            for output in range(group.outputs if layers else 0):
-                parts = [
-                    f"tl.sum({name}_w{layer}_{output}_{chunk} * {operand}{chunk}, 1)"
-                    for layer in range(layers)
-                    for chunk in group.chunks
-                ]
-                own = f"tl.sum({' + '.join(parts)}, 1)"
-                total = f"fn.lane_sum({own}, {group.lanes})"
-                if width == 1:
-                    total = f"tl.sum({own}, 0, keep_dims=True)"
-                if output:
-                    total = f"tl.where(c{width} % {group.outputs} == {output}, {total}, {name})"
-                self.write(f"{name} = {total}")
-            scalars = [f"{name}_b{k} * {self.name(arg)}" for k, arg in enumerate(node.args) if arg.width == 1]
-            if scalars:
-                self.write(f"{name} {'+=' if layers else '='} {' + '.join(scalars)}")
+    def _multiply(self, group: Group) -> dict[Node, list[list[str]]]:
+        write, slots, repeats = self.write, self.slots(group.width), self.layout.repeats(group.width)
+        chains = -(-_CHAINS // (len(group.products) * slots * group.outputs))
+        sums: dict[tuple[Node, int, int], list[str]] = defaultdict(list)
+        for segment in group.segments:
+            for chunk in range(group.chunks(segment)):
+                offset = self._homes[segment] + 16 * group.lanes * chunk
+                write(f"x = ptx.get4(half + thread % {group.lanes} * 16, {offset})")
+                for node in segment.matrices:
+                    for slot, output in np.ndindex(slots, group.outputs):
+                        name = f"{self.name(node, slot)}_sum{output}_{chunk % chains}"
+                        quad, started = (
+                            self._quads[segment, node, chunk, slot, output],
+                            sums[node, slot, output],
+                        )
+                        write(f"{name} = fn.dot4({quad}, x, {name if name in started else 'zero'})")
+                        started += [name] * (name not in started)
+        for node in group.products:
+            for slot in range(slots):
+                own, *others = (" + ".join(sums[node, slot, output]) for output in range(group.outputs))
+                parts = [own, *(f"ptx.shuffle({part}, {repeats * k})" for k, part in enumerate(others, 1))]
+                name = self.name(node, slot)
+                write(f"{name} = {balanced(parts)}")
+                write(*(f"{name} += ptx.shuffle({name}, {1 << k})" for k in range(repeats.bit_length() - 1)))
+        return {node: [[self.name(node, slot)] for slot in range(slots)] for node in group.products}

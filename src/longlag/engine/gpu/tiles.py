@@ -1,126 +1,149 @@
-"""The kernel for wide cells: a program for each tile of samples, which multiplies on tensor cores.
+"""The kernel for wide cells: a program has a tile of samples and columns, and those columns' weights.
 
-Programs share nothing, so none waits for another. Weights stream from the second-level cache, a chunk of rows
-at a time, and operands pass through `work` so that they can be read in chunks too.
+A warp multiplies a slice of the rows, in blocks of 16 by 16, and the slices' sums meet in shared memory, as
+`[eight samples, block of columns, slice, q, g xor 2q, 4]`. With that xor, threads do not crowd a bank.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
-from longlag.engine.gpu.writer import Writer, power_of_two
-from longlag.engine.graph import ZERO, Node, terms
-from longlag.engine.plan import aligned
-
-_SMALLEST = 16  # of each side of a product on tensor cores
-_DEEPEST = 128
-
-
-@dataclass(frozen=True)
-class Tiles:
-    warps: int
-    precision: str
-    stages: int
-    """How many chunks are on their way at once."""
-    shared_floats: int
-    """The shared memory that those chunks may fill."""
-    samples: ClassVar[int] = _SMALLEST
+from longlag.engine.gpu.exchange import Exchange
+from longlag.engine.gpu.tiling import BLOCK, SUMS_BYTES, Split, Tiles
+from longlag.engine.gpu.writer import Writer
+from longlag.engine.graph import Node
+from longlag.engine.plan import Plan, aligned
+from longlag.engine.text import Source
+from longlag.engine.weights import Packer
 
 
-def _padded(width: int) -> int:
-    return max(_SMALLEST, power_of_two(width))
+class TilesWriter(Writer):
+    ragged, spare = True, 75
+    exchange_type = Exchange
 
+    def __init__(self, layout: Tiles, plan: Plan, backward: bool, write: Source, weights: Packer) -> None:
+        self.layout = layout
+        super().__init__(plan, backward, layout.warps, write, weights)
+        self._splits = [layout.splits(stage.mixed) for stage in self.stages]
+        self._all_splits = [split for splits in self._splits for split in splits]
+        reductions = [node for stage in range(len(self.stages)) for node in self.reductions(stage)]
+        self.exchange = self.exchange_type(layout, [*self._all_splits, *reductions], write)
+        self.work_words = 2 * self.exchange.words
+        self._quads: dict[tuple[Split, int, int, int], str] = {}
+        self._sums_at = {
+            split: sum(earlier.sums_bytes for earlier in splits[:index])
+            for splits in self._splits
+            for index, split in enumerate(splits)
+        }
+        self._eight_bytes = max((at + split.sums_bytes for split, at in self._sums_at.items()), default=16)
 
-class TilesWriter(Writer[Tiles]):
-    live = "live"
+    def slots(self, width: int) -> int:
+        return self.layout.slots(width)
 
-    def columns(self, width: int) -> tuple[str, str | None]:
-        size = 1 if width == 1 else _padded(width)
-        return f"tl.arange(0, {size})[None, :]", f"(c{width} < {width})" if width < size else None
+    def stride(self, width: int) -> int:
+        return self.layout.lanes
 
-    def shape(self, width: int) -> str:
-        return f"({Tiles.samples}, {1 if width == 1 else _padded(width)})"
+    def columns(self, width: int, slot: int) -> tuple[str, str, str]:
+        if width == 1:
+            return "thread * 0", "thread >= 0", "(lane == 0) & (program == 0)"
+        column = f"program * {self.layout.share(width)} + lane + {slot * self.layout.lanes}"
+        return column, self._within(width, slot, width), f"in{width}_{slot}"
 
-    def write_samples(self) -> None:
-        write = self.write
-        self._homes: dict[Node, int] = {}
-        for node in self.nodes:
-            for index, (arg, matrix) in enumerate(terms(node) if node.op == "product" else []):
-                if arg.width == 1:
-                    write(f"{self.name(node)}_w{index} = {self.vector(matrix[0])}")
-                elif arg not in self._homes:
-                    self._homes[arg] = self.work_width
-                    self.work_width += _padded(arg.width)
-        write(
-            f"b = (tl.program_id(0) * {Tiles.samples} + tl.arange(0, {Tiles.samples})[:, None]).to(tl.int64)"
+    def thread_weights(self) -> int:
+        return sum(split.weights() for split in self._all_splits)
+
+    def write_threads(self) -> None:
+        self.write(
+            "program, warp = tl.program_id(0), thread // 32",
+            f"sample, lane = thread // {self.layout.lanes}, thread % {self.layout.lanes}",
+            f"own_weights = weights + 4 * (program * {self.threads} + thread)",
+            f"shared = ptx.shared_memory({self._eight_bytes * self.layout.samples // 8})",
+            f"own_sums = shared + warp * {SUMS_BYTES} + fn.quad_place(thread % 32 // 4, thread % 4)",
         )
-        write("length = tl.where(b < batch, time, 0)")
-        with write.block("if lengths is not None"):
-            write("length = tl.load(lengths + b, b < batch, 0).to(tl.int32)")
-        write("steps = tl.max(length)")
-        self.write_sequence()
 
-    def write_mixed(self, nodes: Sequence[Node]) -> None:
-        write = self.write
-        for arg in dict.fromkeys(
-            a for node in nodes if node.op == "product" for a in node.args if a.width > 1
-        ):
-            # Products read whole chunks, so what lies past the row must be zero.
-            value = f"fn.rounded({self._masked(arg)}, '{self.layout.precision}')"
-            with write.block(self.guard(arg)):
-                write(f"tl.store(half + {self._homes[arg]} + c{arg.width}, {value})")
-        write("tl.debug_barrier()")
-        for optional in (False, True):
-            if chosen := [node for node in nodes if (node in self.optional) == optional]:
-                with write.block(self.guard(chosen[0])):
-                    self._write_products([node for node in chosen if node.op == "product"])
-                    write(*(self.reduction(node) for node in chosen if node.op != "product"))
+    def write_tile(self, tile: str) -> None:
+        self.write(f"b = ({tile} * {self.layout.samples} + sample).to(tl.int64)")
+        self.write("length = tl.where(b < batch, time, 0)")
+        with self.write.block("if fn.given(lengths)"):
+            self.write("length = tl.load(lengths + b, b < batch, 0).to(tl.int32)")
 
-    def _masked(self, node: Node) -> str:
-        mask = self.columns(node.width)[1]
-        return f"tl.where({mask}, {self.name(node)}, 0.0)" if mask else self.name(node)
+    def load_matrices(self, stage: int) -> None:
+        for split in self._splits[stage]:
+            self._load_split(split)
 
-    def _write_products(self, products: Sequence[Node]) -> None:
-        """One loop for the operands of each width."""
-        by_width: dict[int, list[tuple[Node, int]]] = defaultdict(list)
-        for node in products:
-            self.write(f"{self.name(node)} = tl.zeros(({Tiles.samples}, {_padded(node.width)}), tl.float32)")
-            for index, arg in enumerate(node.args):
-                by_width[arg.width].append((node, index))
-        scalars = by_width.pop(1, [])
-        for width, members in sorted(by_width.items()):
-            self._write_loop(width, members)
-        for node in (node for node in products if node.width == 1):
-            first = f"tl.arange(0, {_SMALLEST})[None, :] == 0"
-            self.write(f"{self.name(node)} = fn.row_sum({self.name(node)}, {first})")
-        for node, index in scalars:
-            self.write(f"{self.name(node)} += {self.name(node)}_w{index} * {self.name(node.args[index])}")
+    def write_send(self, stage: int) -> None:
+        for split in self._splits[stage]:
+            depth, operands = split.segment.depth, split.segment.operands
+            for slot in range(self.slots(depth)):
+                # The last block is filled up with zeros.
+                values = [f"tl.where(in{depth}_{slot}, {self.name(arg, slot)}, 0.0)" for arg in operands]
+                mask = self._within(depth, slot, aligned(depth, BLOCK))
+                self.exchange.write_operands(split, f"c{depth}_{slot}", values, mask)
+        for node in self.reductions(stage):
+            self.write_reduction(node, self.owned_parts(node), self.layout.lanes)
+            self.exchange.write_part(node, self.name(node))
 
-    def _write_loop(self, width: int, members: Sequence[tuple[Node, int]]) -> None:
+    def write_receive(self, stage: int) -> dict[Node, list[list[str]]]:
+        parts: dict[Node, list[str]] = defaultdict(list)
+        for (owner, eight, row), value in self.exchange.receive(self.reductions(stage), self._splits[stage]):
+            if isinstance(owner, Split):
+                self.write(f"x = {value}")
+                self._multiply(owner, eight, row)
+            else:
+                parts[owner].append(f"{self.name(owner)}_part{row}")
+                self.write(f"{parts[owner][-1]} = {value}")
+        for node, names in parts.items():
+            self.write_reduction(node, names, self.layout.lanes)
+        self.write("tl.debug_barrier()")
+        return self._addends(stage)
+
+    def _within(self, width: int, slot: int, end: int) -> str:
+        return f"(c{width}_{slot} < {end}) & (lane < {self.layout.share(width) - slot * self.layout.lanes})"
+
+    def _load_split(self, split: Split) -> None:
+        """In the order of `language`'s block products."""
+        segment, programs = split.segment, self.layout.programs
+        depth, share = split.warp_rows * split.slices * BLOCK, self.layout.share(segment.width)
+        pitch = aligned(segment.depth, BLOCK)
+        stacks = [segment.stacked(node, pitch, depth, programs * share) for node in segment.matrices]
+        own = np.concatenate([stack.reshape(depth, programs, share) for stack in stacks], axis=2)
+        program, thread, word = np.ogrid[:programs, : self.threads, :4]
+        warp = thread // 32
+        for row, column, half in np.ndindex(split.warp_rows, split.warp_columns, 2):
+            rows = (row * split.slices + warp % split.slices) * BLOCK + thread % 4 * 4 + 2 * half + word // 2
+            # A warp beyond the last column repeats it, and its sums are dropped.
+            block = np.minimum((column * self.layout.warps + warp) // split.slices, split.columns - 1)
+            quad = own[rows, program, block * BLOCK + thread % 32 // 4 + word % 2 * 8]
+            self._quads[split, row, column, half] = self.load_quad(quad)
+
+    def _multiply(self, split: Split, eight: int, row: int) -> None:
         write, layout = self.write, self.layout
-        operands = dict.fromkeys(node.args[index] for node, index in members)
-        floats = Tiles.samples * len(operands) + sum(_padded(node.width) for node, _ in members)
-        chunk = min(_DEEPEST, _padded(width))
-        while chunk > _SMALLEST and layout.stages * chunk * floats > layout.shared_floats:
-            chunk //= 2
-        depth, stages = (
-            aligned(width, chunk),
-            min(layout.stages, 1 + layout.shared_floats // (chunk * floats)),
-        )
-        with write.block(f"for k in tl.range(0, {depth}, {chunk}, num_stages={stages})"):
-            write(f"ks = k + tl.arange(0, {chunk})")
-            write(
-                *(f"{self.name(a)}_chunk = tl.load(half + {self._homes[a]} + ks[None, :])" for a in operands)
-            )
-            for node, index in members:
-                name, size = self.name(node), _padded(node.width)
-                margins = (0, size - node.width), (0, depth - width)
-                start = self.matrices.add(np.pad(node.attr[index].T, margins, constant_values=ZERO))
-                matrix = (
-                    f"tl.load(matrices + {start} + tl.arange(0, {size})[None, :] * {depth} + ks[:, None])"
+        if layout.precision != "tf32":
+            write(f"x = {', '.join(f'fn.of_sample(x, thread, {turn})' for turn in range(8))}")
+        for column in range(split.warp_columns):
+            low, high = (self._quads[split, row, column, half] for half in range(2))
+            before = f"sums{column}" if row else "(zero, zero, zero, zero)"
+            write(f"sums{column} = fn.{layout.precision}_block({low}, {high}, x, {before})")
+            if row == split.warp_rows - 1:
+                offset = eight * self._eight_bytes + self._sums_at[split] + column * layout.warps * SUMS_BYTES
+                mask = f"warp < {split.columns * split.slices - column * layout.warps}"
+                write(f"ptx.put4(own_sums, {offset}, sums{column}, {mask})")
+
+    def _addends(self, stage: int) -> dict[Node, list[list[str]]]:
+        addends: dict[Node, list[list[str]]] = {}
+        for number, split in enumerate(self._splits[stage]):
+            width, pitch = split.segment.width, split.slices * SUMS_BYTES
+            share = self.layout.share(width)
+            for slot in range(self.slots(width)):
+                place, block = (
+                    f"sums{number}_{slot}",
+                    f"sample // 8 * {self._eight_bytes} + m // 16 * {pitch}",
                 )
-                operand = f"{self.name(node.args[index])}_chunk"
-                write(f"{name} = tl.dot({operand}, {matrix}, {name}, '{layout.precision}')")
+                within = "fn.quad_place(m % 8, sample % 8 // 2) + m % 16 // 8 * 8 + sample % 2 * 4"
+                self.write(f"m = tl.minimum(lane + {slot * self.layout.lanes}, {share - 1})")
+                self.write(f"{place} = shared + {block} + {within}")
+                for index, node in enumerate(split.segment.matrices):
+                    start = self._sums_at[split] + index * share // BLOCK * pitch
+                    slots = addends.setdefault(node, [[] for _ in range(self.slots(width))])
+                    slots[slot] += [f"ptx.get({place}, {start + at})" for at in range(0, pitch, SUMS_BYTES)]
+        return addends

@@ -1,14 +1,21 @@
-"""Writes a plan as a Triton time loop. A subclass says how samples and columns are dealt to programs."""
+"""Writes a plan as a Triton time loop. A subclass says how samples and columns are dealt to threads.
 
+Every tensor has one element a thread, so Triton has no layouts to convert, which would cost more than the
+step. A thread works on one sample. Where it has several columns of a row, each is a variable, or slot.
+"""
+
+import bisect
+import functools
+import itertools
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
-from longlag.engine.graph import ONE, Indices, Node, ancestors
+from longlag.engine.gpu.streams import ARGUMENTS, Streams
+from longlag.engine.graph import ONE, REDUCTIONS, Indices, Node, ancestors, terms
 from longlag.engine.plan import Plan
-from longlag.engine.schedule import Stage, for_input_only, schedule
-from longlag.engine.text import Source, expression, plus
+from longlag.engine.schedule import Stage, schedule
+from longlag.engine.text import Source, expression
 from longlag.engine.weights import Packer
 
 HEADER = (
@@ -16,199 +23,221 @@ HEADER = (
     "import triton.language as tl",
     "",
     "from longlag.engine.gpu import language as fn",
+    "from longlag.engine.gpu import ptx",
 )
-# `source` is the input, or backward the output's gradient; `result` the output, or the input's gradient.
-# `ring` masks the tape's time index, so that a pass without gradients reuses one record.
-_TENSORS = "source, result, tape, kept, inputs, weights, matrices, lengths, work"
-_BUILT_IN = ("abs", "cos", "erf", "exp", "floor", "log", "sigmoid", "sin", "sqrt")
-_NUMBERS = ("source_batch", "source_time", "batch", "time", "ring")
-Layout = TypeVar("Layout")
+# What a kernel can declare on any card, less some for Triton.
+SHARED_BYTES = 47 * 1024
+IDENTITY = {"sum": "0.0", "max": "-float('inf')"}
+_BUILT_IN = ("abs", "cos", "erf", "exp", "floor", "log", "sin", "sqrt")
 
 
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def balanced(addends: Sequence[str]) -> str:
+    """A sum whose additions wait for each other as little as they can."""
+    half = len(addends) // 2
+    return f"({balanced(addends[:half])} + {balanced(addends[half:])})" if half else addends[0]
 
 
-class Writer(ABC, Generic[Layout]):
-    """One direction's kernel. Every value is a tensor whose last axis is a row, padded to a power of two.
+class Writer(ABC):
+    """One direction's kernel. Each stage sends its operands, meets the other threads, and receives."""
 
-    A sample's `work` row has two halves, used in turn, so that one barrier a stage is enough: a fast thread
-    never overwrites what a slow one still reads.
-    """
+    ragged: ClassVar[bool]
+    """Whether a program's samples can differ in length."""
+    spare: ClassVar[int]
+    """The registers that a thread needs for other things than weights and the step's values."""
 
-    live: ClassVar[str | None] = None
-    """The mask of samples that take a step, where a program has several."""
-
-    def __init__(
-        self, layout: Layout, plan: Plan, backward: bool, write: Source, weights: Packer, matrices: Packer
-    ) -> None:
-        self.layout, self.plan, self.backward, self.write = layout, plan, backward, write
-        self.weights, self.matrices = weights, matrices
+    def __init__(self, plan: Plan, backward: bool, warps: int, write: Source, weights: Packer) -> None:
+        self.plan, self.backward, self.write, self.weights = plan, backward, write, weights
+        self.threads = 32 * warps
         self.step = plan.backward if backward else plan.forward
-        self.stages = schedule(self.step)
-        self.nodes = ancestors([*self.step.roots(), *([] if backward else [ONE])])
-        self.optional = for_input_only(self.step) if backward else set()
-        self.work_width = 0
-        self._names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
-        self._stores: dict[Node, list[tuple[str, int]]] = defaultdict(list)
-        for row, placed in (("kept" if backward else "tape", self.step.kept), ("result", self.step.emitted)):
-            for column, node in placed:
-                self._stores[node].append((row, column))
-        for node in self.nodes:
-            if not backward and (taped := self._taped(node)) is not None:
-                self._stores[node].append(("tape", taped))
-        self._streams = [node for node in self.nodes if self._stream(node)]
+        self.stages = self.scheduled()
+        self.nodes = ancestors([*self.step.roots(), ONE, *self.stages[-1].mixed])
+        self.work_words = 0
+        """The global memory that the programs of one tile of samples talk through."""
+        self.launches = 0
+        """For each step, after the first launch."""
+        self.quads: list[slice] = []
+        """Where the matrices lie among the weights."""
+        self._numbers = {node: index for index, node in enumerate(self.nodes)}
+        self.streams = Streams(self)
+
+    @abstractmethod
+    def slots(self, width: int) -> int: ...
+
+    @abstractmethod
+    def stride(self, width: int) -> int:
+        """How many columns lie between a thread's slots."""
+
+    @abstractmethod
+    def columns(self, width: int, slot: int) -> tuple[str, str, str]:
+        """Source for a slot's column, for whether it exists, and for whether this thread stores it."""
 
     @abstractmethod
     def write_samples(self) -> None:
-        """Define `b`, `length` and `steps`, and call `write_sequence`."""
+        """Load the matrices, define `b`, `length` and `steps`, and write the steps."""
 
     @abstractmethod
-    def columns(self, width: int) -> tuple[str, str | None]:
-        """Source for the columns of a row, and for which of them exist, if not all."""
+    def write_send(self, stage: int) -> None: ...
 
     @abstractmethod
-    def shape(self, width: int) -> str: ...
+    def write_receive(self, stage: int) -> dict[Node, list[list[str]]]:
+        """Define the stage's reductions, and give the addends of each slot of its products."""
 
-    @abstractmethod
-    def write_mixed(self, nodes: Sequence[Node]) -> None:
-        """A stage's products and reductions."""
-
-    def owns(self, width: int) -> str | None:
-        """The mask of elements that are stored."""
-        return self.columns(width)[1]
+    def scheduled(self) -> list[Stage]:
+        return schedule(self.step)
 
     def write_kernel(self) -> None:
+        write = self.write
         parts = "".join(f", {end}{k}" for end in ("start", "end") for k in range(len(self.plan.state_widths)))
-        name = "backward" if self.backward else "forward"
-        self.write("", "", f"@triton.jit(do_not_specialize={list(_NUMBERS)})")
-        with self.write.block(f"def {name}({_TENSORS}{parts}, {', '.join(_NUMBERS)})"):
+        write("", "", "@triton.jit")
+        with write.block(f"def {'backward' if self.backward else 'forward'}({', '.join(ARGUMENTS)}{parts})"):
+            write(f"thread, zero = tl.arange(0, {self.threads}), tl.full(({self.threads},), 0.0, tl.float32)")
+            self.write_threads()
             for width in sorted({node.width for node in self.nodes}):
-                self.write(f"c{width} = {self.columns(width)[0]}")
+                for slot in range(self.slots(width)):
+                    for name, value in zip(("c", "in", "own"), self.columns(width, slot), strict=True):
+                        write(f"{name}{width}_{slot} = {value}")
             for node in self.nodes:
-                if node.op == "weight":
-                    self.write(f"{self.name(node)} = {self.vector(node.attr)}")
-                elif node.op in ("literal", "one"):
-                    number = 1.0 if node.op == "one" else node.attr
-                    self.write(f"{self.name(node)} = tl.full({self.shape(node.width)}, {number}, tl.float32)")
+                self._write_constants(node)
             self.write_samples()
 
+    @abstractmethod
+    def write_threads(self) -> None:
+        """Define what `columns` uses, and `own_weights`, which `load_quad` reads from."""
+
     def write_sequence(self) -> None:
-        """The samples in `b`, from their first state to their last."""
-        write, carried = self.write, self.step.carried
-        for column, node in carried:
-            part, place = self._state_place(column, node.width)
-            write(f"s{column} = tl.zeros({self.shape(node.width)}, tl.float32)")
-            with write.block(f"if start{part} is not None"):
-                write(f"s{column} = tl.load(start{part} + {place}{self._mask('b < batch', node.width)})")
-        write(f"u = {'steps - 1' if self.backward else 'steps * 0'}")
-        self.write_lookahead()
+        """The sample `b`, from its first state to its last, in one loop."""
+        write, streams = self.write, self.streams
+        self.write_first_state()
+        streams.write_start()
         with write.block("for i in range(steps)"):
-            write("t, u = steps - 1 - i, steps - 2 - i" if self.backward else "t, u = i, i + 1")
-            if self.live:
-                write(f"{self.live} = t < length")
-            write(*(f"{self.name(node)} = {self.name(node)}_ahead" for node in self._streams))
-            carry = "d_state" if self.backward else "state"
-            write(*(f"{self.name(node)} = s{node.attr}" for node in self.nodes if node.op == carry))
-            self.write_lookahead()
-            write(f"half = work + (2 * b + i % 2) * {self.work_width}")
-            for stage in self.stages:
-                self._write_stage(stage)
-            for column, node in carried:
-                new = self.name(node)
-                write(f"s{column} = " + (f"tl.where({self.live}, {new}, s{column})" if self.live else new))
-        for column, node in carried:
-            part, place = self._state_place(column, node.width)
-            mask = self._mask("b < batch", node.width, store=True)
-            write(f"tl.store(end{part} + {place}, s{column}{mask})")
+            self.write_step_start()
+            # Traffic with global memory follows a barrier, where it is out of the way of the next operands.
+            unstored = self.write_stage(0)
+            for stage in range(1, len(self.stages)):
+                self.write_send(stage)
+                write("tl.debug_barrier()")
+                if stage == 1:
+                    streams.write_lookahead()
+                streams.write_stores(unstored)
+                unstored = self.write_stage(stage)
+            if len(self.stages) == 1:
+                streams.write_lookahead()
+            streams.write_stores(unstored)
+            self.write_new_state()
+        self.write_last_state()
 
-    def write_lookahead(self) -> None:
-        """Load step `u`'s values a step early, so that their latency is hidden."""
-        for node in self._streams:
-            place = f"{self.stream_place(node, 'u')} + c{node.width}"
-            mask = " & ".join(filter(None, ["(u >= 0) & (u < length)", self.columns(node.width)[1]]))
-            self.write(f"{self.name(node)}_ahead = tl.load({place}, {mask}, 0.0)")
+    def write_first_state(self) -> None:
+        for name, node, slot, place in self.state():
+            mask = f"fn.given(start{place.split()[0]}) & (b < batch) & in{node.width}_{slot}"
+            self.write(f"{name} = tl.load(start{place}, {mask}, 0.0)")
 
-    def stream_place(self, node: Node, time: str) -> str:
-        row, column = self._stream(node) or ("", 0)
-        return plus(self._row(row, time), column)
+    def write_step_start(self) -> None:
+        self.streams.write_step_start()
+        for node in (node for node in self.nodes if node.op == ("d_state" if self.backward else "state")):
+            self.write(*(f"{self.name(node, k)} = s{node.attr}_{k}" for k in range(self.slots(node.width))))
 
-    def name(self, node: Node) -> str:
-        return self._names[node]
-
-    def vector(self, indices: Indices) -> str:
-        """Source that loads a row of constants."""
-        (width,) = indices.shape
-        mask = self.columns(width)[1]
-        place = f"weights + {self.weights.add(indices)} + c{width}"
-        loaded = f"tl.load({place}, {mask}, 0.0)" if mask else f"tl.load({place})"
-        return f"tl.broadcast_to({loaded}, {self.shape(width)})"
-
-    def reduction(self, node: Node) -> str:
-        (arg,) = node.args
-        inside = self.owns(arg.width) or f"c{arg.width} >= 0"
-        return f"{self.name(node)} = fn.row_{node.op}({self.name(arg)}, {inside})"
-
-    def guard(self, node: Node) -> str | None:
-        return "if result is not None" if node in self.optional else None
-
-    def _write_stage(self, stage: Stage) -> None:
-        if stage.mixed:
-            self.write_mixed(stage.mixed)
+    def write_stage(self, index: int) -> list[Node]:
+        """Compute a stage whose operands were sent, and give its nodes. The first has the leaves."""
+        stage = self.stages[index]
+        if index:
+            self._write_products(stage.mixed, self.write_receive(index))
         for node in stage.elementwise:
-            args = [self.name(arg) for arg in node.args]
-            module = "tl." if node.op in _BUILT_IN else "fn."
-            spread = f"tl.broadcast_to({args[0]}, {self.shape(node.width)})"
-            value = spread if node.op == "spread" else expression(node.op, args, module)
-            with self.write.block(self.guard(node)):
-                self.write(f"{self.name(node)} = {value}")
-        # Leaves are stored late, to keep them out of the way of the first products.
-        leaves = [node for node in self._stores if not node.args] if stage is self.stages[-1] else []
-        for node in (*stage.mixed, *stage.elementwise, *leaves):
-            for row, column in self._stores.get(node, []):
-                place = plus(self._row(row, "t"), column, f"c{node.width}")
-                with self.write.block("if result is not None" if self.backward and row == "result" else None):
-                    mask = self._mask(self.live, node.width, store=True)
-                    self.write(f"tl.store({place}, {self.name(node)}{mask})")
+            self._write_elementwise(node)
+        return [
+            *(stage.mixed if index else (node for node in self.nodes if not node.args)),
+            *stage.elementwise,
+        ]
 
-    def _taped(self, node: Node) -> int | None:
-        """A leaf's column on the tape, if the backward pass or a weight's gradient reads it there."""
-        plan = self.plan
-        if node.op == "one":
-            return plan.state_at - 1
-        if node.op == "state":
-            return int(plan.state_at + node.attr)
-        return int(plan.input_at + node.attr) if node.op == "input" and plan.projection is None else None
+    def write_new_state(self) -> None:
+        for name, node, slot, _ in self.state():
+            new = self.name(node, slot)
+            self.write(f"{name} = tl.where(live, {new}, {name})" if self.ragged else f"{name} = {new}")
 
-    def _stream(self, node: Node) -> tuple[str, int] | None:
-        """The row and column of a leaf that is loaded at each step."""
-        if node.op == "d_output" or (node.op == "input" and not self.backward):
-            return "source", node.attr
-        if node.op == "saved":
-            return "tape", node.attr
-        if self.backward and node.op in ("input", "state"):
-            column = self._taped(node)
-            return ("inputs", node.attr) if column is None else ("tape", column)
-        return None
+    def write_last_state(self) -> None:
+        for name, node, slot, place in self.state():
+            self.write(f"tl.store(end{place}, {name}, (b < batch) & own{node.width}_{slot})")
 
-    def _row(self, row: str, time: str) -> str:
-        plan = self.plan
-        result_width = plan.input_width if self.backward else plan.output_width
-        return {
-            "source": f"source + b * source_batch + {time} * source_time.to(tl.int64)",
-            "result": f"result + (b * time + {time}) * {result_width}",
-            "inputs": f"inputs + (b * time + {time}) * {plan.input_width}",
-            "tape": f"tape + (({time} & ring) * batch.to(tl.int64) + b) * {plan.tape_width}",
-            "kept": f"kept + ({time} * batch.to(tl.int64) + b) * {plan.kept_width}",
-        }[row]
+    def state(self) -> Iterator[tuple[str, Node, int, str]]:
+        """Each slot of the state: its name, its next value, and its part's number plus its place there."""
+        widths = self.plan.state_widths
+        for at, node in self.step.carried:
+            part = bisect.bisect(list(itertools.accumulate(widths)), at)
+            for slot in range(self.slots(node.width)):
+                place = f"{part} + b * {widths[part]} + {at - sum(widths[:part])} + c{node.width}_{slot}"
+                yield f"s{at}_{slot}", node, slot, place
 
-    def _state_place(self, column: int, width: int) -> tuple[int, str]:
-        part = 0
-        while column >= self.plan.state_widths[part]:
-            column, part = column - self.plan.state_widths[part], part + 1
-        return part, plus(f"b * {self.plan.state_widths[part]}", column, f"c{width}")
+    def name(self, node: Node, slot: int = 0) -> str:
+        return f"v{self._numbers[node]}_{slot}"
 
-    def _mask(self, rows: str | None, width: int, store: bool = False) -> str:
-        columns = self.owns(width) if store else self.columns(width)[1]
-        mask = " & ".join(filter(None, [f"({rows})" if self.live else None, columns]))
-        return f", {mask}{'' if store else ', 0.0'}" if mask else ""
+    def reductions(self, stage: int) -> list[Node]:
+        return [node for node in self.stages[stage].mixed if node.op in REDUCTIONS]
+
+    def write_reduction(self, node: Node, parts: Sequence[str], lanes: int) -> None:
+        """Reduce a thread's parts, then those of `lanes` neighbours."""
+        name, function = self.name(node), "fn.add" if node.op == "sum" else "fn.maximum"
+        self.write(f"{name} = {parts[0]}", *(f"{name} = {function}({name}, {part})" for part in parts[1:]))
+        for level in range(lanes.bit_length() - 1):
+            self.write(f"{name} = {function}({name}, ptx.shuffle({name}, {1 << level}))")
+
+    def owned_parts(self, node: Node) -> list[str]:
+        """What this thread contributes to a reduction."""
+        (arg,) = node.args
+        return [
+            f"tl.where(own{arg.width}_{slot}, {self.name(arg, slot)}, {IDENTITY[node.op]})"
+            for slot in range(self.slots(arg.width))
+        ]
+
+    def load_quad(self, indices: Indices) -> str:
+        """Source for four weights a thread, from their indices, `[program, thread, 4]`.
+
+        What the registers cannot hold comes from the cache at every step, spread out among the rest.
+        """
+        start = self.weights.add(indices)
+        self.quads.append(slice(start, start + indices.size))
+        loaded, count = f"ptx.load4(own_weights, {4 * start}, True)", len(self.quads)
+        if count * self._streamed % self.thread_weights() < self._streamed:
+            return loaded
+        self.write(f"w{count} = {loaded}")
+        return f"w{count}"
+
+    @abstractmethod
+    def thread_weights(self) -> int:
+        """How many weights of matrices each thread reads."""
+
+    @functools.cached_property
+    def _streamed(self) -> int:
+        return max(0, self.thread_weights() - max(0, self.registers()))
+
+    def registers(self) -> int:
+        """How many weights a thread can keep."""
+        kept = [*self.streams.loaded * 2, *(node for _, node in self.step.carried)]
+        kept += [node for node in self.nodes if node.op in ("weight", "product")] * 2
+        return min(255, 65536 // self.threads) - self.spare - sum(self.slots(node.width) for node in kept)
+
+    def _write_constants(self, node: Node) -> None:
+        vectors = {"": node.attr} if node.op == "weight" else {}
+        if node.op == "product":
+            vectors = {f"_b{k}": matrix[0] for k, (arg, matrix) in enumerate(terms(node)) if arg.width == 1}
+        starts = {suffix: self.weights.add(vector) for suffix, vector in vectors.items()}
+        for slot in range(self.slots(node.width)):
+            name, columns = self.name(node, slot), f"c{node.width}_{slot}, in{node.width}_{slot}"
+            self.write(*(f"{name}{k} = tl.load(weights + {at} + {columns}, 0.0)" for k, at in starts.items()))
+            if node.op in ("literal", "one"):
+                number = 1.0 if node.op == "one" else node.attr
+                self.write(f"{name} = tl.full(zero.shape, float('{number}'), tl.float32)")
+
+    def _write_products(self, nodes: Sequence[Node], addends: dict[Node, list[list[str]]]) -> None:
+        for node in (node for node in nodes if node.op == "product"):
+            for slot in range(self.slots(node.width)):
+                name = self.name(node, slot)
+                scaled = [f"{name}_b{k} * {self.name(a)}" for k, a in enumerate(node.args) if a.width == 1]
+                self.write(f"{name} = {balanced(scaled + (addends[node][slot] if node in addends else []))}")
+
+    def _write_elementwise(self, node: Node) -> None:
+        module = "tl." if node.op in _BUILT_IN else "fn."
+        for slot in range(self.slots(node.width)):
+            if node.op == "spread":
+                value = self.name(node.args[0])
+            else:
+                value = expression(node.op, [self.name(arg, slot) for arg in node.args], module)
+            self.write(f"{self.name(node, slot)} = {value}")

@@ -1,0 +1,175 @@
+"""Runs GPU kernels on Triton's interpreter, with NumPy in place of `ptx` and a thread for each program.
+
+Triton must have been imported with TRITON_INTERPRET=1.
+"""
+
+import ctypes
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from longlag.engine import fused
+from longlag.engine.gpu import kernel, launcher, ptx
+
+program = threading.local()
+KINDS = {np.dtype("float32"): tl.float32, np.dtype("int32"): tl.int32}
+
+
+def tensor(array):
+    kind = KINDS[array.dtype]
+    return tl.tensor(interpreter.TensorHandle(array, kind), tl.block_type(kind, list(array.shape)))
+
+
+def on_arrays(function):
+    def array(value):
+        if isinstance(value, tuple):
+            return [array(item) for item in value]
+        return value.handle.data if isinstance(value, tl.tensor) else value
+
+    def call(*arguments):
+        result = function(*map(array, arguments))
+        return (
+            tuple(map(tensor, result)) if isinstance(result, list) else result is not None and tensor(result)
+        )
+
+    return call
+
+
+def word(address):
+    return ctypes.c_int32.from_address(int(address))
+
+
+def shared_memory(size):
+    program.shared = np.full(size // 4, np.nan, np.float32)
+    return np.zeros(1, np.int32)
+
+
+def put(address, offset, x, mask):
+    program.shared[(address + offset)[mask] // 4] = x[mask]
+
+
+def put4(address, offset, x, mask):
+    assert not ((address + offset) % 16).any()
+    for index in range(4):
+        put(address, offset + 4 * index, x[index], mask)
+
+
+def get(address, offset):
+    return program.shared[(address + offset) // 4]
+
+
+def get4(address, offset):
+    assert not ((address + offset) % 16).any()
+    return [get(address, offset + 4 * index) for index in range(4)]
+
+
+def quads(addresses):
+    assert not (addresses % 16).any()
+    return np.frombuffer(b"".join(ctypes.string_at(int(at), 16) for at in addresses), np.int32).reshape(-1, 4)
+
+
+def load4(place, offset, mask):
+    mask, values = np.broadcast_to(mask, place.shape), np.zeros((4, len(place)), np.float32)
+    values[:, mask] = quads(place[mask] + offset).view(np.float32).T
+    return list(values)
+
+
+def publish(place, offset, words, mask):
+    for address, value in zip(place[mask] + offset, words[mask], strict=True):
+        word(address).value = int(value)
+
+
+def poll(arguments):
+    tag, *loads = arguments
+    found, deadline = [], time.monotonic() + 60
+    for place, offset, mask in zip(loads[::3], loads[1::3], loads[2::3], strict=True):
+        while ((arrived := quads(place[mask] + offset)) % 2 != tag).any():
+            assert time.monotonic() < deadline, "a program waits for a word that never comes"
+            time.sleep(0.002)
+        words = np.full((4, len(place)), tag, np.int32)
+        words[:, mask] = arrived.T
+        found += list(words)
+    return found
+
+
+def shuffle(x, distance):
+    assert np.max(distance) < 32
+    return x[np.arange(len(x)) ^ distance]
+
+
+def mma(a, b0, b1, c):
+    """The fragments of mma.m16n8k8 in NVIDIA's PTX manual, as `[warp, group, thread in group]`."""
+    a0, a1, a2, a3, b0, b1 = (
+        (x.view(np.int32) & -0x2000).view(np.float32).reshape(-1, 8, 4) for x in (*a, b0, b1)
+    )
+    d = np.block([[a0, a2], [a1, a3]]) @ np.block([b0, b1]).transpose(0, 2, 1)
+    parts = d[:, :8, ::2], d[:, :8, 1::2], d[:, 8:, ::2], d[:, 8:, 1::2]
+    return [part.ravel() + before for part, before in zip(parts, c, strict=True)]
+
+
+def tf32(x):
+    return np.where(np.isnan(x), np.int32(0x7FFFE000), x.view(np.int32) + 0x1000 & -0x2000)
+
+
+def prefetch(place, mask):
+    pass
+
+
+def exp2(x):
+    return np.exp2(x)
+
+
+def reciprocal(x):
+    return 1 / x
+
+
+class Compiled:
+    def __init__(self, function, *_):
+        self.function = function
+
+    def __getitem__(self, grid):
+        def run(index, arguments):
+            program.index = index
+            with np.errstate(all="ignore"):
+                self.function.rewrite()(*arguments)
+
+        def launch(*numbers):
+            kinds = [
+                tl.str_to_ty(launcher.KINDS.get(name, "*fp32"), None) for name in self.function.arg_names
+            ]
+            arguments = [
+                tl.tensor(
+                    interpreter.TensorHandle(np.array([n], interpreter._get_np_dtype(kind)), kind), kind
+                )
+                for n, kind in zip(numbers, kinds, strict=True)
+            ]
+            interpreter.interpreter_builder.set_grid_dim(*grid)
+            with ThreadPoolExecutor(grid[0]) as pool:
+                for group in range(grid[1]):
+                    list(pool.map(run, [(k, group, 0) for k in range(grid[0])], [arguments] * grid[0]))
+
+        return launch
+
+
+def install(layout, multiprocessors=132):
+    """From now on CPU tensors take the GPU's back end, in this layout."""
+    instructions = shared_memory, put, put4, get, get4, load4, publish, poll, shuffle, mma, tf32, prefetch
+    for function in (*instructions, exp2, reciprocal):
+        setattr(ptx, function.__name__, on_arrays(function))
+    type(interpreter.interpreter_builder).grid_idx = property(lambda _: program.index)
+    # The interpreter would do this again at every call, which is slow and unsafe among threads.
+    interpreter._patch_lang(tensor)
+    interpreter._patch_lang(tl.max.fn)
+    interpreter._patch_lang = lambda _: None
+    launcher.compiled, kernel.layouts = Compiled, lambda *_: [layout]
+    precision = getattr(layout, "precision", "ieee")
+    fused._entries.clear()
+    fused._back_end = lambda traced, _: kernel.GpuKernel(
+        traced, torch.device("cpu"), precision, multiprocessors
+    )
+    fused.verify = lambda *_: None  # the tests make the same comparison, and the interpreter is slow
