@@ -63,11 +63,10 @@ def _import_entry_points() -> None:
 def _guarded(source: str, load: Callable[[], object]) -> None:
     try:
         load()
-    except LonglagError:
-        raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, LonglagError) and source in str(error):
+            raise
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == source]
         where = f" at line {lines[-1]}" if lines else ""
-        raise LonglagError(
-            f"Plugin {source} failed to import{where}: {type(error).__name__}: {error}"
-        ) from error
+        kind = "" if isinstance(error, LonglagError) else f"{type(error).__name__}: "
+        raise LonglagError(f"Plugin {source} failed to import{where}: {kind}{error}") from error

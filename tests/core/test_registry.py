@@ -51,6 +51,12 @@ def test_a_plugin_that_fails_to_import_names_file_and_line(add_plugin):
         longlag.make_cell("lstm", 2, 3)
 
 
+def test_a_bad_name_comes_with_its_file_and_line(add_plugin):
+    add_plugin("spaced", CELL.format(name="my cell"))
+    with pytest.raises(LonglagError, match=r"spaced.py failed to import at line \d: Write @register_cell"):
+        longlag.make_cell("lstm", 2, 3)
+
+
 def test_a_cell_without_a_step_is_refused(add_plugin):
     add_plugin("lazy", CELL.format(name="lazy").replace("def step", "def stpe"))
     with pytest.raises(LonglagError, match="must define step"):
