@@ -183,7 +183,8 @@ print({measure} - before)"""
 def compiling(device: str) -> None:
     print("\nthe first call in a new process: compiled, and from the cache")
     for name, width in (("lstm", 32), ("lstm", 512), ("lstm_layernorm", 128)):
-        setup = f"x, module = torch.randn(16, 10, 10), longlag.Recurrent(longlag.make_cell({name!r}, 10, {width}))"
+        cell = f"longlag.make_cell({name!r}, 10, {width})"
+        setup = f"x, module = torch.randn(16, 10, 10), longlag.Recurrent({cell})"
         with tempfile.TemporaryDirectory() as cache:
             print(
                 f"  {name:15}{width:4}",
