@@ -21,9 +21,11 @@ ROWS = [
 ]
 
 
-def written(rows=ROWS, header=(("text", "label"),), **dialect):
+def written(rows=ROWS, header=(("text", "label"),), after_row="", **dialect):
     stream = io.StringIO()
-    csv.writer(stream, **{"lineterminator": "\n", **dialect}).writerows([*header, *rows])
+    for row in (*header, *rows):
+        csv.writer(stream, **{"lineterminator": "\n", **dialect}).writerow(row)
+        stream.write(after_row)
     return stream.getvalue()
 
 
@@ -43,7 +45,7 @@ SAME = {
     "all quoted": written(quoting=csv.QUOTE_ALL),
     "crlf": written(lineterminator="\r\n"),
     "cr": written(lineterminator="\r"),
-    "empty rows": written(lineterminator="\n\n,\n"),
+    "empty rows": written(after_row="\n,\n"),
     "title": "Reviews, May 2024\nExported by,Ann\n" + written(),
     "title without header": "Reviews,\n\n" + written(header=()),
     "excel hint": "sep=;\n" + written(delimiter=";"),
@@ -51,7 +53,7 @@ SAME = {
     "index and order": written([(i, b, a) for i, (a, b) in enumerate(ROWS)], [("", " Sentiment", "REVIEW ")]),
     "pandas without names": written(header=[(0, 1)]),
     "pandas with an index": written([(i, *row) for i, row in enumerate(ROWS)], [("", 0, 1)]),
-    "trailing separators": written(lineterminator=",,\n"),
+    "trailing separators": written([(*row, "", "") for row in ROWS], [("text", "label", "", "")]),
     "mixed case": written([(a, f" {b.upper()}." if i % 2 else b.title()) for i, (a, b) in enumerate(ROWS)]),
     "decomposed": unicodedata.normalize("NFD", written()),
     **{name: written().encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},

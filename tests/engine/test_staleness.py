@@ -136,9 +136,10 @@ REFUSED = {
     "counter": (counts, "changes an attribute"),
     "history": (records, "changes an attribute"),
     "branch on data": (
-        lambda s, x, h: plain(s, x, h) if h.abs().amax(1)[0] < 0.5 else h / 2,
+        lambda s, x, h: plain(s, x, h) if (h.abs().amax(1) < 0.5)[0] else h / 2,
         "reads a tensor's value",
     ),
+    "branch on the whole batch": (lambda s, x, h: plain(s, x, h) if h.max() < 0.5 else h / 2, "batch"),
     "branch on a weight": (lambda s, x, h: plain(s, x, h) * s.p[0].item(), "reads a tensor's value"),
     "list of values": (lambda s, x, h: plain(s, x, h) * s.p.tolist()[0], "tolist"),
     "batch mean": (lambda s, x, h: plain(s, x, h - h.mean(0)), "mixes the samples"),
