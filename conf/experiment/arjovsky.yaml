@@ -15,6 +15,8 @@ cells:
     gain: 1.732 # Glorot's uniform range for a square matrix
   lstm:
     gain: 1.732
+probe:
+  batch_size: 16
 trainer:
   max_steps: 100
   gradient_clip_algorithm: value

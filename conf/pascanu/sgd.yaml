@@ -1,0 +1,4 @@
+# @package _global_
+# Plain gradient descent.
+trainer:
+  gradient_clip_val: null
