@@ -10,6 +10,8 @@ from longlag.engine.graph import Node
 from longlag.engine.plan import aligned
 from longlag.engine.text import Source
 
+_LOADS_AT_ONCE = 8  # each takes four registers
+
 
 class Read(NamedTuple):
     """What a thread receives at once: four rows of an operand, or one program's part of a reduction."""
@@ -71,8 +73,7 @@ class Exchange:
         reads = [Read(node, 0, row) for node in reductions for row in range(rounds)]
         for eight in range(layout.samples // 8):
             reads += [Read(split, eight, row) for split in splits for row in range(split.warp_rows)]
-        # All loads of a batch are under way at once, which takes four registers each.
-        count, batches = len(reads), -(-len(reads) * layout.planes // layout.polls)
+        count, batches = len(reads), -(-len(reads) * layout.planes // _LOADS_AT_ONCE)
         for k in range(batches):
             batch = {
                 read: self._loads(read) for read in reads[k * count // batches : (k + 1) * count // batches]

@@ -54,7 +54,7 @@ def cycles(layout: Layout, plan: Plan, backward: bool, batch: int, multiprocesso
         together = max(1, 2048 // (layout.warps * min(255, 255 - writer.registers() + weights)))
         programs = -(-batch // multiprocessors)
         sharing = max(1, min(1, layout.warps / 4) * programs, programs / together)
-        return sharing * (busy + streamed) + -(-programs // together) * _BARRIER * len(stages)
+        return sharing * busy + programs * streamed + -(-programs // together) * _BARRIER * len(stages)
     tiles, busy = -(-batch // layout.samples), busy + _EXCHANGE * len(stages) + streamed * layout.samples / 8
     if layout.resident:
         return -(-tiles // (multiprocessors // layout.programs)) * busy

@@ -25,7 +25,6 @@ _CHAINS = 4
 @dataclass(frozen=True)
 class Rows:
     warps: int
-    outputs: int = 0
 
     def slots(self, width: int) -> int:
         return -(-width // (32 * self.warps))
@@ -41,8 +40,6 @@ class Rows:
         found = []
         for width, members in by_width.items():
             choices = [n for n in (1, 2, 4, 8) if n * self.repeats(width) <= 32]
-            if self.outputs:
-                choices = [n for n in choices if n <= self.outputs][-1:]
             found.append(min((Group(self, members, n) for n in choices), key=Group.cycles))
         return found
 

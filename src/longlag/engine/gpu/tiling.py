@@ -21,8 +21,6 @@ class Tiles:
     precision: str
     resident: bool
     """Whether one launch runs all steps, with programs that wait for each other."""
-    most_slices: int = 8
-    polls: int = 8
     warps: ClassVar[int] = 8
 
     @property
@@ -44,8 +42,7 @@ class Tiles:
 
     def splits(self, nodes: Sequence[Node]) -> list["Split"]:
         """The fastest splits of a stage whose sums fit shared memory."""
-        choices = [n for n in (1, 2, 4, 8) if n <= self.most_slices]
-        found = [min((Split(self, s, n) for n in choices), key=Split.cycles) for s in segments(nodes)]
+        found = [min((Split(self, s, n) for n in (1, 2, 4, 8)), key=Split.cycles) for s in segments(nodes)]
         while sum(split.sums_bytes for split in found) * self.samples // 8 > SHARED_BYTES:
             largest = max(found, key=lambda split: (split.slices > 1, split.sums_bytes))
             if largest.slices == 1:
