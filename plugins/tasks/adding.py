@@ -1,3 +1,4 @@
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -30,8 +31,9 @@ class MarkedPair(Regression, Generated):
     def shortest(self) -> int:
         return {"arjovsky": 2, "hochreiter": 22, "pascanu": 10}[self.variant]
 
+    @abstractmethod
     def target(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+        """The answer, `[batch, 1]`, from the two marked values."""
 
     def generate(self, rng: np.random.Generator, length: int) -> Batch:
         size, rows, lengths = self.batch_size, np.arange(self.batch_size), None
@@ -92,7 +94,7 @@ class Adding(MarkedPair):
     def baseline(self) -> float:
         return 1 / 6 if self.variant == "arjovsky" else (2 - self.first_marked()) / 48
 
-    def solved(self, metrics: Mapping[str, float]) -> bool:
+    def solved(self, metrics: Mapping[str, float]) -> bool | None:
         if self.variant == "arjovsky" and self.max_error_rate is None:
             return metrics["loss"] < 0.01
         return super().solved(metrics) and (self.variant != "hochreiter" or metrics["mae"] < 0.01)

@@ -60,5 +60,5 @@ class TemporalOrder(Classification, Generated):
     def baseline_metrics(self) -> dict[str, float]:
         return {"accuracy": 0.0 if self.tolerance else 1 / self.output_size}
 
-    def solved(self, metrics: Mapping[str, float]) -> bool:
+    def solved(self, metrics: Mapping[str, float]) -> bool | None:
         return super().solved(metrics) and (self.variant != "hochreiter" or metrics["error"] < 0.1)

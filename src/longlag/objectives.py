@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from longlag.errors import LonglagError
 from longlag.task import Batch, Task
 
 if TYPE_CHECKING:
@@ -79,6 +80,12 @@ class Regression(Averaged):
     tolerance: float = 0.04
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if targets.shape != outputs.shape:  # broadcasting would compare outputs with the wrong targets
+            raise LonglagError(
+                f"{type(self).__name__} needs a target for each output: expected shape "
+                f"{list(outputs.shape[2:])} at a step, got {list(targets.shape[2:])}. "
+                "Give Batch.at_end its targets as [batch, output_size], also for one output."
+            )
         return (outputs - targets).square().mean(-1)
 
     def scores(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:

@@ -168,6 +168,14 @@ def test_a_setting_without_effect_gets_a_note(add_plugin, capsys, settings, idle
     assert not list(idle_settings(config, set_up(config)))
 
 
+def test_an_inherited_criterion_that_cannot_judge_gets_a_note():
+    config = config_of("task=parity", "training.stop_after_solved=0")
+    setup = set_up(config)
+    assert not list(idle_settings(config, setup))
+    setup.task.score_names = ("error",)
+    assert "no criterion" in next(idle_settings(config, setup))
+
+
 def test_a_module_takes_nested_options():
     config = config_of("cell=module", "cell.target=torch.nn.RNNCell", "cell.options.nonlinearity=relu")
     assert config.cell.options["options"] == {"nonlinearity": "relu"}

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from longlag import Batch, Classification, LonglagError, make_task
+from longlag import Batch, Classification, LonglagError, Regression, make_task
+from longlag.data import Generated
 
 GENERATED = [
     ("adding", {}),
@@ -148,6 +149,35 @@ class First(Classification):
 
     def baseline(self):
         return math.log(3)
+
+
+class Peak(Regression, Generated):
+    input_size = output_size = 1
+
+    def generate(self, rng, length):
+        values = rng.random((self.batch_size, length, 1))
+        return Batch.at_end(values, values.max(1))
+
+    def baseline(self):
+        return self.length / (self.length + 1) ** 2 / (self.length + 2)
+
+
+def test_a_users_generated_regression_has_a_criterion_once_it_reports_accuracy():
+    task = Peak()
+    batch = task.batch("val", 0, 0)
+    right = perfect(task, batch)
+    assert task.solved(measured(task, right, batch)) is None
+    with pytest.raises(LonglagError, match="max_error_rate needs an accuracy"):
+        Peak(max_error_rate=0.1).solved(measured(task, right, batch))
+    task.score_names = ("mae", "accuracy")
+    assert task.solved(measured(task, right + 0.039, batch)) is True
+    assert task.solved(measured(task, right + 0.041, batch)) is False
+
+
+@pytest.mark.parametrize(("outputs", "targets"), [((5, 1, 1), (5, 1)), ((5, 1, 3), (5, 1, 1))])
+def test_regression_does_not_broadcast_its_targets(outputs, targets):
+    with pytest.raises(LonglagError, match="a target for each output"):
+        Peak().loss(torch.zeros(outputs), torch.zeros(targets))
 
 
 def test_a_users_task_is_rebuilt_at_another_length():

@@ -17,7 +17,7 @@ class Generated(Task):
 
     With `min_length`, each batch draws its length between that and `length`. Validation and test are
     `evaluation_size` fixed sequences each, rounded up to whole batches. The task is solved when the share
-    of wrong ones is at most `max_error_rate`.
+    of wrong ones is at most `max_error_rate`. One that reports no accuracy has no criterion.
     """
 
     default_error_rate = 0.01
@@ -64,7 +64,15 @@ class Generated(Task):
     def probe_batch(self, seed: int) -> Batch:
         return self.generate(self.rng("val", seed, 0), self.length)
 
-    def solved(self, metrics: Mapping[str, float]) -> bool:
+    def solved(self, metrics: Mapping[str, float]) -> bool | None:
+        accuracy = metrics.get("sequence_accuracy", metrics.get("accuracy"))
+        if accuracy is None:
+            if self.max_error_rate is not None:
+                raise LonglagError(
+                    f"task.max_error_rate needs an accuracy, and {type(self).__name__} reports none. "
+                    'Add "accuracy" to its score_names, or define its own `solved`.'
+                )
+            return None
         allowed = self.default_error_rate if self.max_error_rate is None else self.max_error_rate
         # Accuracy is a float32 mean, so exactly the allowed number of errors can read a little over it.
-        return 1 - metrics.get("sequence_accuracy", metrics["accuracy"]) <= allowed + 1e-7
+        return 1 - accuracy <= allowed + 1e-7

@@ -19,7 +19,12 @@ def idle_settings(config: Config, setup: Setup) -> Iterator[str]:
         for name, neutral in (("embedding_size", None), ("embedding_std", 1), ("embedding_dropout", 0)):
             if getattr(model, name) != neutral:
                 yield f"model.{name} has no effect: task {task!r} has no integer inputs to embed."
-    if config.training.stop_after_solved is not None and type(setup.task).solved is Task.solved:
+    if config.training.stop_after_solved is not None and not _has_criterion(setup.task):
         yield f"training.stop_after_solved has no effect: task {task!r} has no criterion for being solved."
     if config.probe.diagnostics and not config.probe.enabled:
         yield "probe.diagnostics has no effect: probe.enabled is false."
+
+
+def _has_criterion(task: Task) -> bool:
+    """A task without one answers None, whatever the results."""
+    return task.solved(dict.fromkeys(["loss", *task.metrics()], 1.0)) is not None
