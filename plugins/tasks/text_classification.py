@@ -56,8 +56,8 @@ class TextClassification(Labelled):
         return data.read_texts(path, self.text_column, self.label_column, self.encoding)
 
     def read_new(self, path: Path) -> list[Example]:
-        classes = self.fitted["classes"]
-        return data.read_new_texts(path, self.text_column, self.label_column, self.encoding, classes)
+        classes, column = self.fitted["classes"], self.fitted.get("text_column", "")
+        return data.read_new_texts(path, self.text_column, self.label_column, self.encoding, classes, column)
 
     def words(self, example: Example) -> list[str]:
         text = data.plain(example.value)
@@ -76,7 +76,7 @@ class TextClassification(Labelled):
                 f"No token occurs {self.min_count} times in the training texts of {self.source}. "
                 "Check task.text_column, lower task.min_count, or set task.tokens=characters."
             )
-        return {**super().fit(), "vocabulary": words}
+        return {**super().fit(), "vocabulary": words, "text_column": self.examples["train"][0].column}
 
     @cached_property
     def _symbols(self) -> dict[str, int]:

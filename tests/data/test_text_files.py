@@ -182,6 +182,24 @@ def test_the_header_of_a_short_new_table_is_no_text(tmp_path, content):
     ]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "note\nfine pump\nbroken valve\n",
+        '"Note"\r\nfine pump\r\nbroken valve\r\n',
+        "note,by\nfine pump,the early shift\nbroken valve,the late shift\n",
+        "text\nfine pump\nbroken valve\n",
+        "fine pump\nbroken valve\n",
+    ],
+)
+def test_new_texts_are_under_the_name_that_training_had(tmp_path, content):
+    rows = "".join(f"fine pump {i},good\nbroken valve {i},bad\n" for i in range(20))
+    (tmp_path / "old.csv").write_text(f"note,verdict\n{rows}")
+    (tmp_path / "new.csv").write_text(content)
+    task = make_task("text_classification", path=str(tmp_path / "old.csv"))
+    assert [e.value for e in task.read_new(tmp_path / "new.csv")] == ["fine pump", "broken valve"]
+
+
 def test_a_new_text_is_not_cut_at_its_comma(tmp_path):
     (tmp_path / "a.csv").write_text("so good, really\nbad and dull, sadly\n")
     with pytest.raises(LonglagError, match="row 1: 'really' is no class of this run"):

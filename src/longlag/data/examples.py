@@ -31,6 +31,8 @@ class Example(NamedTuple):
     """Empty if there is none."""
     place: str
     """The file and row, for messages."""
+    column: str = ""
+    """The name of the column that held the value, if it came from a table with a header."""
 
     def digest(self) -> bytes:
         """A hash of the value, whatever the typography of a text or the memory layout of an array."""

@@ -1,5 +1,6 @@
 """Texts with labels, from tables or from a folder per class, and new texts without."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 from longlag.data.examples import Example, Splits, checked_label, is_spreadsheet_error, label_key
 from longlag.data.files import File, leave_out, list_files
 from longlag.data.layout import class_files, split_files
-from longlag.data.table import TABLE_SUFFIXES, Table
+from longlag.data.table import SEPARATORS, TABLE_SUFFIXES, Table, name_key
 from longlag.data.text_columns import LABEL_NAMES, label_column, row_splits, text_column, text_table
 from longlag.errors import LonglagError
 
@@ -47,8 +48,12 @@ def read_new_texts(
     label: str | None = None,
     encoding: str | None = None,
     classes: Collection[str] = (),
+    trained_column: str = "",
 ) -> list[Example]:
-    """The rows of a table, the lines of a .txt file, or each whole .txt file in a folder."""
+    """The rows of a table, the lines of a .txt file, or each whole .txt file in a folder.
+
+    A table whose first row names `trained_column` has its texts there, unless `text` says otherwise.
+    """
     files = list_files(path, (".txt",), encoding)
     if files[0].name != str(path):
         return [_document(file, "") for file in files]
@@ -57,6 +62,8 @@ def read_new_texts(
     if not lines:
         raise LonglagError(f"{file} is empty.")
     if file.suffix in (".csv", ".tsv", ".tab") or all("\t" in line.strip() for _, line in lines):
+        if text is None and _is_named_in(lines[0][1], trained_column):
+            text = trained_column
         table = text_table(file, text, label, classes)
         examples = list(_examples(table, text, label, labelled=False))
         found = {label_key(example.label) for example in examples} - {""}
@@ -68,6 +75,12 @@ def read_new_texts(
             )
         return examples
     return [Example(line.strip(), "", f"{file}, row {number}") for number, line in lines]
+
+
+def _is_named_in(line: str, column: str) -> bool:
+    """A number is no name: pandas heads columns 0 and 1, and so may a row of data begin."""
+    key, cells = name_key(column), re.split(f"[{SEPARATORS}]", line.replace('"', ""))
+    return bool(key) and not key.isdecimal() and key in map(name_key, cells)
 
 
 def _lacks_labels(test: Table, train: Table, text: str | None, label: str | None) -> bool:
@@ -95,6 +108,7 @@ def _examples(table: Table, text: str | None, label: str | None, labelled: bool)
         classes = None
     if classes is not None:
         _check_quotes(table, words, classes)
+    column = table.names[words] if table.names else ""
     for row, (line, cells) in enumerate(table.rows):
         if not cells[words] or is_spreadsheet_error(cells[words]):
             raise LonglagError(
@@ -103,7 +117,7 @@ def _examples(table: Table, text: str | None, label: str | None, labelled: bool)
         name = "" if classes is None else cells[classes]
         if labelled and classes is not None:
             name = checked_label(name, partial(table.place, row, classes))
-        yield Example(cells[words], name, f"{table.file}, row {line}")
+        yield Example(cells[words], name, f"{table.file}, row {line}", column)
 
 
 def _check_quotes(table: Table, words: int, classes: int) -> None:
