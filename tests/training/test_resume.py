@@ -128,7 +128,7 @@ def test_a_fault_leaves_its_traceback_and_the_run_resumes_once_it_is_gone(add_pl
     with monkeypatch.context() as patch:
         patch.setenv("TRAP", "raise")
         train("cut", "cell=trap")
-    assert result_of("cut")["status"] == "failed"
+    assert (result_of("cut")["status"], result_of("cut")["steps"]) == ("failed", 7)
     assert result_of("cut")["error"] == f"RuntimeError: planted fault (trap.py, line {line})."
     assert "Traceback" in (tmp_path / "cut/traceback.txt").read_text()
     train("cut", "cell=trap")
@@ -187,3 +187,12 @@ def test_damaged_and_later_checkpoints_are_named(tmp_path):
     last.write_bytes(last.read_bytes()[:200])
     assert "last.ckpt is damaged" in train(tmp_path, "trainer.max_steps=20")["error"]
     assert len(last.read_bytes()) == 200
+
+
+@pytest.mark.parametrize("name", ["lstm", "adding"])
+def test_a_run_whose_plugin_is_elsewhere_says_where_to_open_it(tmp_path, name):
+    train(tmp_path, "trainer.max_steps=1")
+    config = tmp_path / "config.yaml"
+    config.write_text(config.read_text().replace(f"name: {name}", "name: elsewhere"))
+    with pytest.raises(LonglagError, match=r"'elsewhere', which is neither installed.*it was trained"):
+        load_run(tmp_path)

@@ -78,6 +78,7 @@ class Fit:
             self.result.update(status="diverged", error=str(diverged), steps=diverged.step)
         except Exception:
             if not checkpoint or self.checkpoints.resumed:  # else the files hold what has not been read back
+                self.result["steps"] = self.trainer.global_step
                 with suppress(OSError):
                     self.history.save()
             raise

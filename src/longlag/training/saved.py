@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from longlag.errors import LonglagError
-from longlag.registry import make_task
+from longlag.registry import cells, make_task, tasks
 from longlag.task import Task
 from longlag.training.directory import RunDirectory, check_format
 from longlag.training.model import SequenceModel, Sizes
@@ -32,6 +32,12 @@ def load_run(run_dir: str | Path, checkpoint: str | Path = "best") -> SavedRun:
         raise LonglagError(
             f"{run_dir} is not a run's directory: it has no config.yaml. A sweep's runs are its subfolders."
         )
+    for registry, name in ((cells, config.cell.name), (tasks, config.task.name)):
+        if name not in registry.all():
+            raise LonglagError(
+                f"{run_dir} needs the {registry.kind} {name!r}, which is neither installed nor in "
+                f"{Path.cwd() / 'plugins'}. Open the run from the directory in which it was trained."
+            )
     saved = read_checkpoint(
         directory.checkpoint(str(checkpoint)) if checkpoint in ("best", "last") else Path(checkpoint)
     )
