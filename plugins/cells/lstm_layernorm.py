@@ -31,9 +31,8 @@ class LayerNormLSTM(Cell):
 
     def step(self, x: Tensor, state: State) -> State:
         h, c = state
-        i, f, g, o = (self.input_norm(self.input(x)) + self.recurrent_norm(self.recurrent(h))).chunk(
-            4, dim=-1
-        )
+        drive = self.input_norm(self.input(x)) + self.recurrent_norm(self.recurrent(h))
+        i, f, g, o = drive.chunk(4, dim=-1)
         f = self.name_gate("f", torch.sigmoid(f), retains="c")
         c = f * c + self.name_gate("i", torch.sigmoid(i)) * torch.tanh(g)
         return self.name_gate("o", torch.sigmoid(o)) * torch.tanh(self.cell_norm(c)), c

@@ -119,6 +119,7 @@ def test_a_sound_file_passes_and_shows_its_profile(plant, capsys):
     file = plant(build="self.rate = rate", end="return (self.rate * state[0] + drive,)")
     assert cli.main(["check", str(file), "rate=0.1", "--eager"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["building", "ok"] in rows
     assert ["gradients", "ok"] in rows and ["decay_per_step", "-1,", "horizon"] in [row[:3] for row in rows]
     assert next(row for row in rows if row[:1] == ["h"])[-1] == "-1000.0"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from longlag.errors import LonglagError, unknown
 
 COMMANDS = {"check": "check", "list": "listing", "predict": "predict", "probe": "probe", "report": "report"}
-"""The module of each."""
+"""Each subcommand's module in this package."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -35,6 +35,7 @@ def main(argv: list[str]) -> int:
     for plugin in _plugins(arguments.cell):
         print(f"{plugin.name} ({plugin.file})")
         cell = suite.build(partial(plugin.build, arguments.input_size, arguments.hidden_size, **options))
+        print(f"  {'building':<12} ok", flush=True)
         for name in suite.passed_checks(cell):
             print(f"  {name:<12} ok", flush=True)
         if not arguments.eager:

@@ -15,7 +15,8 @@ from longlag.report.table import write_csv
 if TYPE_CHECKING:
     from longlag.training import SavedRun
 
-READING = ("encoding", "text_column", "label_column", "target", "date", "day_first", "decimal")
+FILE_OPTIONS = ("encoding", "text_column", "label_column", "target", "date", "day_first", "decimal")
+"""The task's options that say how a file is read, and so leave the model as it is."""
 
 
 def main(argv: list[str]) -> int:
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
         action="append",
         default=[],
         metavar="OPTION=VALUE",
-        help=f"how to read FILE, if not like the training data: {', '.join(READING)}",
+        help=f"how to read FILE, if not like the training data: {', '.join(FILE_OPTIONS)}",
     )
     arguments = parser.parse_intermixed_args(argv)
     stem = (arguments.out or arguments.dirs[0] / "predictions") / (arguments.file.resolve().name or "root")
@@ -51,7 +52,9 @@ def main(argv: list[str]) -> int:
         for row in _predict(run, arguments.file)
     ]
     readings = [
-        reading for name, run in runs.items() for reading in _read(name, run, arguments.file, arguments.texts)
+        reading
+        for name, run in runs.items()
+        for reading in _readings(name, run, arguments.file, arguments.texts)
     ]
     try:
         stem.parent.mkdir(parents=True, exist_ok=True)
@@ -72,8 +75,8 @@ def _load(dirs: Sequence[Path], checkpoint: str, settings: Sequence[str]) -> dic
     from longlag.training import load_run
 
     changes = dict(setting.removeprefix("task.").partition("=")[::2] for setting in settings)
-    for option in changes.keys() - set(READING):
-        raise unknown("option for --set:", option, READING)
+    for option in changes.keys() - set(FILE_OPTIONS):
+        raise unknown("option for --set:", option, FILE_OPTIONS)
     runs = {}
     for folder in dirs:
         jobs = (
@@ -113,7 +116,7 @@ def _predict(run: "SavedRun", file: Path) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _read(name: str, run: "SavedRun", file: Path, limit: int) -> Iterator[Reading]:
+def _readings(name: str, run: "SavedRun", file: Path, limit: int) -> Iterator[Reading]:
     """How a run reads the first texts: the gradient of its answer's log odds at each word's embedding."""
     import torch
 

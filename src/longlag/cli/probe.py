@@ -2,12 +2,13 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from longlag.errors import LonglagError
 
 if TYPE_CHECKING:
     from longlag.report.probe import Findings
+    from longlag.training import SavedRun
 
 
 def main(argv: list[str]) -> int:
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _measure(run: Any, arguments: argparse.Namespace) -> "Findings":
+def _measure(run: "SavedRun", arguments: argparse.Namespace) -> "Findings":
     import torch
 
     from longlag.flow.diagnostics import DIAGNOSTICS, diagnose

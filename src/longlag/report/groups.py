@@ -81,9 +81,8 @@ class Group:
     @cached_property
     def rank(self) -> tuple[float, float]:
         """Sorts the better group first, by validation alone: the share solved, then the median loss."""
-        return -self.solved / max(len(self.ended), 1), math.inf if math.isnan(
-            self.val_loss
-        ) else self.val_loss
+        loss = math.inf if math.isnan(self.val_loss) else self.val_loss
+        return -self.solved / max(len(self.ended), 1), loss
 
     @property
     def profiles(self) -> list[Profiles]:

@@ -17,6 +17,7 @@ PROGRESS = (
     *("engine", "hidden_size", "parameters", "solved", "solved_at_step"),
     *("seconds", "seconds_to_solve", "best_step", "headline", "baseline"),
 )
+"""The entries that a continued run takes over from its earlier result."""
 
 
 def new_result(config: Config, earlier: dict[str, Any]) -> dict[str, Any]:
