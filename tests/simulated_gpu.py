@@ -1,12 +1,10 @@
-"""Runs GPU kernels on Triton's interpreter, with NumPy in place of `ptx` and a thread for each program.
+"""Runs GPU kernels on Triton's interpreter, with NumPy in place of `ptx`.
 
 Triton must have been imported with TRITON_INTERPRET=1.
 """
 
 import ctypes
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -16,7 +14,7 @@ from triton.runtime import interpreter
 from longlag.engine import fused
 from longlag.engine.gpu import kernel, launcher, ptx
 
-program = threading.local()
+program = SimpleNamespace()
 KINDS = {np.dtype("float32"): tl.float32, np.dtype("int32"): tl.int32}
 
 
@@ -38,10 +36,6 @@ def on_arrays(function):
         )
 
     return call
-
-
-def word(address):
-    return ctypes.c_int32.from_address(int(address))
 
 
 def shared_memory(size):
@@ -77,24 +71,6 @@ def load4(place, offset, mask):
     mask, values = np.broadcast_to(mask, place.shape), np.zeros((4, len(place)), np.float32)
     values[:, mask] = quads(place[mask] + offset).view(np.float32).T
     return list(values)
-
-
-def publish(place, offset, words, mask):
-    for address, value in zip(place[mask] + offset, words[mask], strict=True):
-        word(address).value = int(value)
-
-
-def poll(arguments):
-    tag, *loads = arguments
-    found, deadline = [], time.monotonic() + 60
-    for place, offset, mask in zip(loads[::3], loads[1::3], loads[2::3], strict=True):
-        while ((arrived := quads(place[mask] + offset)) % 2 != tag).any():
-            assert time.monotonic() < deadline, "a program waits for a word that never comes"
-            time.sleep(0.002)
-        words = np.full((4, len(place)), tag, np.int32)
-        words[:, mask] = arrived.T
-        found += list(words)
-    return found
 
 
 def shuffle(x, distance):
@@ -133,11 +109,6 @@ class Compiled:
         self.function = function
 
     def __getitem__(self, grid):
-        def run(index, arguments):
-            program.index = index
-            with np.errstate(all="ignore"):
-                self.function.rewrite()(*arguments)
-
         def launch(*numbers):
             kinds = [
                 tl.str_to_ty(launcher.KINDS.get(name, "*fp32"), None) for name in self.function.arg_names
@@ -149,27 +120,25 @@ class Compiled:
                 for n, kind in zip(numbers, kinds, strict=True)
             ]
             interpreter.interpreter_builder.set_grid_dim(*grid)
-            with ThreadPoolExecutor(grid[0]) as pool:
-                for group in range(grid[1]):
-                    list(pool.map(run, [(k, group, 0) for k in range(grid[0])], [arguments] * grid[0]))
+            for index in np.ndindex(grid):
+                interpreter.interpreter_builder.set_grid_idx(*index)
+                with np.errstate(all="ignore"):
+                    self.function.rewrite()(*arguments)
 
         return launch
 
 
-def install(layout, multiprocessors=132):
+def install(layout):
     """From now on CPU tensors take the GPU's back end, in this layout."""
-    instructions = shared_memory, put, put4, get, get4, load4, publish, poll, shuffle, mma, tf32, prefetch
+    instructions = shared_memory, put, put4, get, get4, load4, shuffle, mma, tf32, prefetch
     for function in (*instructions, exp2, reciprocal):
         setattr(ptx, function.__name__, on_arrays(function))
-    type(interpreter.interpreter_builder).grid_idx = property(lambda _: program.index)
-    # The interpreter would do this again at every call, which is slow and unsafe among threads.
+    # The interpreter would do this again at every call, which is slow.
     interpreter._patch_lang(tensor)
     interpreter._patch_lang(tl.max.fn)
     interpreter._patch_lang = lambda _: None
     launcher.compiled, kernel.layouts = Compiled, lambda *_: [layout]
     precision = getattr(layout, "precision", "ieee")
     fused._entries.clear()
-    fused._back_end = lambda traced, _: kernel.GpuKernel(
-        traced, torch.device("cpu"), precision, multiprocessors
-    )
+    fused._back_end = lambda traced, _: kernel.GpuKernel(traced, torch.device("cpu"), precision, 132)
     fused.verify = lambda *_: None  # the tests make the same comparison, and the interpreter is slow

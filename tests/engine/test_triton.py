@@ -34,7 +34,7 @@ def in_a_process(*arguments, **environment):
 
 
 @needs_triton
-@pytest.mark.parametrize("kernels", ["rows", "relay", "resident", "calls"])
+@pytest.mark.parametrize("kernels", ["rows", "tiles", "calls"])
 def test_kernels_agree_with_the_eager_loop_on_the_interpreter(kernels):
     in_a_process(kernels, TRITON_INTERPRET="1")
 
@@ -51,15 +51,6 @@ def test_the_shape_follows_the_size():
         layouts(plan_of(stock_cell("lstm", 3, 2600)), 32, 132, "tf32")
 
 
-@pytest.mark.parametrize("multiprocessors", [2, 108])
-def test_programs_that_wait_for_each_other_fit_the_card_and_have_a_fallback(multiprocessors):
-    plan = plan_of(stock_cell("lstm", 3, 330))
-    for batch in (1, 100, 5000):
-        found = layouts(plan, batch, multiprocessors, "tf32")
-        assert all(layout.programs <= multiprocessors for layout in found if layout.resident)
-        assert not found[-1].resident
-
-
 def plan_of(cell):
     shapes = [part.shape[1:] for part in cell.initial_state(1)]
     return make_plan(trace(cell, shapes, torch.device("cpu")), read_next=False)
@@ -68,8 +59,7 @@ def plan_of(cell):
 def interpret(layout, cells, batch, floor=2e-6):
     import simulated_gpu
 
-    # A card with room for one group of programs, which then takes the tiles of samples in turn.
-    simulated_gpu.install(layout, getattr(layout, "programs", 1))
+    simulated_gpu.install(layout)
     for cell in cells:
         assert_agrees(cell, *arguments(cell, batch, 3), floor=floor)
 
@@ -86,12 +76,15 @@ def rows():
     )
 
 
-def tiles(resident):
-    unheard = Written(lambda s, x, h: (s.p * h + s.w(x)).tanh(), hidden_size=37)
-    cells = [stock_cell("lstm", 3, 37), stock_cell("gru", 18), unheard, *odd("norms", "scalar_state")]
-    interpret(Tiles(8, 3, "tf32", resident), cells, 11, floor=2e-3)
-    interpret(Tiles(32, 1, "tf32", resident), odd("projected"), 19, floor=2e-3)
-    interpret(Tiles(16, 2, "ieee", resident), [stock_cell("rnn", 3, 21)], 13)
+def tiles():
+    diagonal = Written(lambda s, x, h: (s.p * h + s.w(x)).tanh(), hidden_size=37)
+    cells = [stock_cell("lstm", 3, 37), stock_cell("gru", 18), diagonal, *odd("norms", "scalar_state")]
+    interpret(Tiles(8, 3, "tf32"), cells, 11, floor=2e-3)
+    interpret(Tiles(32, 1, "tf32"), odd("projected"), 19, floor=2e-3)
+    # More programs than a sample has threads.
+    normed = Written(lambda s, x, h: (s.w(x) + h).softmax(1), hidden_size=133)
+    interpret(Tiles(32, 9, "tf32"), [normed], 2, floor=2e-3)
+    interpret(Tiles(16, 2, "ieee"), [stock_cell("rnn", 3, 21)], 13)
 
 
 def calls():
@@ -123,20 +116,14 @@ def compile_for_cards():
         assert compiled(language.gather, 4, target=target).asm["cubin"]
         for name, width, precision in (("lstm", 47, "tf32"), ("gru", 260, "tf32"), ("rnn", 330, "ieee")):
             plan = plan_of(stock_cell(name, 10, width))
-            for layout in layouts(plan, 8, multiprocessors, precision)[: 2 if name == "gru" else 1]:
-                kernels = load(Program(plan, layout).source)
-                for kernel in (kernels["forward"], kernels["backward"]):
-                    code = compiled(kernel, layout.warps, target=target).asm
-                    assert code["cubin"] and "convert_layout" not in code["ttgir"]
-                    assert ("mma.sync" in code["ptx"]) == (name == "gru")
+            layout = layouts(plan, 8, multiprocessors, precision)[0]
+            kernels = load(Program(plan, layout).source)
+            for kernel in (kernels["forward"], kernels["backward"]):
+                code = compiled(kernel, layout.warps, target).asm
+                assert code["cubin"] and "convert_layout" not in code["ttgir"]
+                assert ("mma.sync" in code["ptx"]) == (name == "gru")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    {
-        "rows": rows,
-        "relay": lambda: tiles(False),
-        "resident": lambda: tiles(True),
-        "calls": calls,
-        "compile": compile_for_cards,
-    }[sys.argv[1]]()
+    {"rows": rows, "tiles": tiles, "calls": calls, "compile": compile_for_cards}[sys.argv[1]]()

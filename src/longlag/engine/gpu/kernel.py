@@ -105,7 +105,7 @@ class GpuKernel:
                 self._layouts[batch] = layouts(self.loop, batch, self._multiprocessors, self._precision)
             layout = self._layouts[batch][0]
             if layout not in self._launchers:
-                self._launchers[layout] = Launcher(self.loop, layout, self._device, self._multiprocessors)
+                self._launchers[layout] = Launcher(self.loop, layout, self._device)
             self._by_batch[batch] = self._launchers[layout]
         return self._by_batch[batch]
 

@@ -83,23 +83,6 @@ def dot4(w: tl.tuple, x: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def leading(x: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """A float as a word that ends in the tag. `trailing` holds the bit that this loses."""
-    return x.to(tl.int32, bitcast=True) & -2 | tag
-
-
-@triton.jit
-def trailing(x: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    return x.to(tl.int32, bitcast=True) << 1 | tag
-
-
-@triton.jit
-def joined(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """The float whose `leading` and `trailing` words these are."""
-    return (first & -2 | second >> 1 & 1).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def rounded(x: tl.tensor) -> tl.tensor:
     return ptx.tf32(x).to(tl.float32, bitcast=True)
 

@@ -41,29 +41,26 @@ def load(source: str) -> dict[str, Any]:
     return namespace
 
 
-def compiled(kernel: Any, warps: int, waits: bool = False, target: Any = None) -> Any:
-    """For the current device, unless a target is given. Unlike Triton's own call, it never specialises.
-
-    If programs wait for each other, the launch is cooperative: the driver starts all at once, or fails.
-    """
+def compiled(kernel: Any, warps: int, target: Any = None) -> Any:
+    """For the current device, unless a target is given. Unlike Triton's own call, it never specialises."""
     signature = {name: KINDS.get(name, "*fp32") for name in kernel.arg_names}
-    options = {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": waits}
+    options = {"num_warps": warps, "num_stages": 1}
     return triton.compile(triton.compiler.ASTSource(kernel, signature), target, options)
 
 
 class Launcher:
     """A plan in one layout, on one device."""
 
-    def __init__(self, plan: Plan, layout: Layout, device: torch.device, multiprocessors: int) -> None:
-        self.program, self._multiprocessors = Program(plan, layout), multiprocessors
+    def __init__(self, plan: Plan, layout: Layout, device: torch.device) -> None:
+        self.program = Program(plan, layout)
         order = self.program.weights.order(plan, torch.device("cpu"))
         for span in self.program.rounded:
             order[span].bitwise_not_()
         self._order = order.to(device)
-        waits, kernels = isinstance(layout, Tiles) and layout.resident, load(self.program.source)
+        kernels = load(self.program.source)
         # Each is compiled at its first launch.
         self._gather = functools.cache(lambda: compiled(language.gather, 4))
-        self._kernel = functools.cache(lambda name: compiled(kernels[name], layout.warps, waits))
+        self._kernel = functools.cache(lambda name: compiled(kernels[name], layout.warps))
 
     def pack(self, flat: Tensor) -> Tensor:
         """The constants in the kernels' order."""
@@ -80,10 +77,8 @@ class Launcher:
         grid, work = (batch, 1, 1), None
         if isinstance(layout, Tiles):
             groups = -(-batch // layout.samples)
-            if layout.resident:
-                groups = min(groups, self._multiprocessors // layout.programs)
             grid = layout.programs, groups, 1
-            work = tensors.weights.new_zeros(groups * self.program.work_words[backward])
+            work = tensors.weights.new_empty(groups * self.program.work_words[backward])
         starts = [None if start is None else start.contiguous() for start in starts]
         # Triton would ask the driver about each tensor, but takes an address as it is.
         arrays = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, work)]

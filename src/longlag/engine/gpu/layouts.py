@@ -1,7 +1,6 @@
 """Chooses a kernel's shape from the sizes at hand, by an estimate of the cycles that a step takes."""
 
 import contextlib
-import itertools
 
 from longlag.engine.gpu.program import Layout, writer_for
 from longlag.engine.gpu.rows import Rows
@@ -20,13 +19,11 @@ _BARRIER, _EXCHANGE, _LAUNCH = 200, 1500, 14_000
 
 
 def layouts(plan: Plan, batch: int, multiprocessors: int, precision: str) -> list[Layout]:
-    """The layouts to try: the best, then the best of another kind in which no program waits."""
+    """The layouts to try: the best, then the best of the other kind."""
     width = max(node.width for step in (plan.forward, plan.backward) for node in ancestors(step.roots()))
     counts = sorted({-(-width // (BLOCK * blocks)) for blocks in (1, 2, 3, 4, 6, 8)})
     candidates: list[Layout] = [Rows(warps) for warps in (1, 2, 4, 8, 16, 32)]
-    for programs, samples, resident in itertools.product(counts, (8, 16, 32), (True, False)):
-        if programs <= multiprocessors or not resident:
-            candidates.append(Tiles(samples, programs, precision, resident))
+    candidates += [Tiles(samples, programs, precision) for programs in counts for samples in (8, 16, 32)]
     costs = {}
     for layout in (layout for layout in candidates if layout.slots(width) <= _MOST_SLOTS):
         with contextlib.suppress(Unsupported):
@@ -34,7 +31,7 @@ def layouts(plan: Plan, batch: int, multiprocessors: int, precision: str) -> lis
     if not costs:
         raise Unsupported(f"at a width of {width} it does not fit a GPU kernel")
     best, *rest = sorted(costs, key=costs.__getitem__)
-    return [best, *[layout for layout in rest if _kind(layout) not in (_kind(best), "resident")][:1]]
+    return [best, *[layout for layout in rest if type(layout) is not type(best)][:1]]
 
 
 def cycles(layout: Layout, plan: Plan, backward: bool, batch: int, multiprocessors: int) -> float:
@@ -56,12 +53,6 @@ def cycles(layout: Layout, plan: Plan, backward: bool, batch: int, multiprocesso
         sharing = max(1, min(1, layout.warps / 4) * programs, programs / together)
         return sharing * busy + programs * streamed + -(-programs // together) * _BARRIER * len(stages)
     tiles, busy = -(-batch // layout.samples), busy + _EXCHANGE * len(stages) + streamed * layout.samples / 8
-    if layout.resident:
-        return -(-tiles // (multiprocessors // layout.programs)) * busy
     device = -(-tiles * layout.programs // multiprocessors) * (busy + 4 * weights * layout.warps)
     # The card works while Python launches, and the slower of the two sets the pace.
     return max(device, _LAUNCH * len(stages)) + device / 10
-
-
-def _kind(layout: Layout) -> str:
-    return "rows" if isinstance(layout, Rows) else "resident" if layout.resident else "relay"

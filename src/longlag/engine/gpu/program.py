@@ -1,7 +1,6 @@
 """The source of a plan in one layout, and the memory that it expects."""
 
 from longlag.engine.gpu.relay import RelayWriter
-from longlag.engine.gpu.resident import ResidentWriter
 from longlag.engine.gpu.rows import Rows, RowsWriter
 from longlag.engine.gpu.tiling import Tiles
 from longlag.engine.gpu.writer import HEADER, Writer
@@ -15,7 +14,7 @@ Layout = Rows | Tiles
 def writer_for(layout: Layout, plan: Plan, backward: bool, source: Source, weights: Packer) -> Writer:
     if isinstance(layout, Rows):
         return RowsWriter(layout, plan, backward, source, weights)
-    return (ResidentWriter if layout.resident else RelayWriter)(layout, plan, backward, source, weights)
+    return RelayWriter(layout, plan, backward, source, weights)
 
 
 class Program:

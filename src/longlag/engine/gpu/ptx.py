@@ -6,8 +6,7 @@ Triton's interpreter cannot run these, so the tests give it NumPy versions.
 import triton
 import triton.language as tl
 
-# Several seconds. A cooperative launch runs all its programs at once, so only a fault gets this far.
-_MOST_POLLS = 1 << 25
+_QUAD = tl.constexpr((tl.float32,) * 4)
 
 
 @triton.jit
@@ -39,7 +38,7 @@ def get(address: tl.tensor, offset: int) -> tl.tensor:
 @triton.jit
 def get4(address: tl.tensor, offset: int) -> tl.tuple:
     text: tl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4+$5];"
-    return tl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,n", [address, offset], _floats(4), False, 1)
+    return tl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,n", [address, offset], _QUAD, False, 1)
 
 
 @triton.jit
@@ -49,31 +48,12 @@ def load4(place: tl.tensor, offset: int, mask: tl.tensor) -> tl.tuple:
         "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
         "@$6 ld.global.L1::evict_last.v4.f32 {$0, $1, $2, $3}, [$4+$5];"
     )
-    return tl.inline_asm_elementwise(text, "=f,=f,=f,=f,l,n,b", [place, offset, mask], _floats(4), False, 1)
+    return tl.inline_asm_elementwise(text, "=f,=f,=f,=f,l,n,b", [place, offset, mask], _QUAD, False, 1)
 
 
 @triton.jit
 def prefetch(place: tl.tensor, mask: tl.tensor) -> None:
     tl.inline_asm_elementwise("@$2 prefetch.global.L2 [$1];", "=r,l,b", [place, mask], tl.int32, False, 1)
-
-
-@triton.jit
-def publish(place: tl.tensor, offset: int, word: tl.tensor, mask: tl.tensor) -> None:
-    """Store a word for other programs to `poll`."""
-    text: tl.constexpr = "@$4 st.relaxed.gpu.global.b32 [$1+$2], $3;"
-    tl.inline_asm_elementwise(text, "=r,l,n,r,b", [place, offset, word, mask], tl.int32, False, 1)
-
-
-@triton.jit
-def poll(arguments: tl.tuple) -> tl.tuple:
-    """Four words for each `place, offset, mask` that follows a tag, once the last bit of all is that tag.
-
-    Where the mask is false, the words are the tag alone.
-    """
-    count: tl.constexpr = len(arguments) // 3
-    return tl.inline_asm_elementwise(
-        _polling(count), _operands(count), arguments, _words(4 * count), False, 1
-    )
 
 
 @triton.jit
@@ -91,7 +71,7 @@ def mma(a: tl.tuple, b0: tl.tensor, b1: tl.tensor, c: tl.tuple) -> tl.tuple:
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
     arguments = [a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]]
-    return tl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", arguments, _floats(4), False, 1)
+    return tl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", arguments, _QUAD, False, 1)
 
 
 @triton.jit
@@ -109,40 +89,3 @@ def exp2(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-
-
-@triton.constexpr_function
-def _floats(count: int) -> tuple[tl.dtype, ...]:
-    return (tl.float32,) * count
-
-
-@triton.constexpr_function
-def _words(count: int) -> tuple[tl.dtype, ...]:
-    return (tl.int32,) * count
-
-
-@triton.constexpr_function
-def _operands(count: int) -> str:
-    return "=r," * 4 * count + "r" + ",l,n,b" * count
-
-
-@triton.constexpr_function
-def _polling(count: int) -> str:
-    words, tag = [f"${index}" for index in range(4 * count)], f"${4 * count}"
-    quads = [", ".join(words[first : first + 4]) for first in range(0, 4 * count, 4)]
-    loads = [
-        f"@${at + 2} ld.relaxed.gpu.global.v4.b32 {{{quad}}}, [${at}+${at + 1}];"
-        for quad, at in zip(quads, range(4 * count + 1, 7 * count + 1, 3), strict=True)
-    ]
-    lines = [
-        "{.reg .pred stale, stuck; .reg .b32 wrong, polls; mov.b32 polls, 0;",
-        *(f"mov.b32 {word}, {tag};" for word in words),
-        "AGAIN: mov.b32 wrong, 0;",
-        *loads,
-        *(f"lop3.b32 wrong, wrong, {word}, {tag}, 0xF6;" for word in words),  # wrong | (word ^ tag)
-        "and.b32 wrong, wrong, 1; setp.ne.b32 stale, wrong, 0; vote.sync.any.pred stale, stale, -1;",
-        "@!stale bra.uni DONE;",
-        f"add.s32 polls, polls, 1; setp.eq.s32 stuck, polls, {_MOST_POLLS}; @!stuck bra.uni AGAIN; trap;",
-        "DONE:}",
-    ]
-    return "\n".join(lines)

@@ -4,7 +4,7 @@ A warp multiplies a slice of the rows, in blocks of 16 by 16, and the slices' su
 `[eight samples, block of columns, slice, q, g xor 2q, 4]`. With that xor, threads do not crowd a bank.
 """
 
-from collections import defaultdict
+import itertools
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from longlag.engine.weights import Packer
 
 class TilesWriter(Writer):
     ragged, spare = True, 75
-    exchange_type = Exchange
 
     def __init__(self, layout: Tiles, plan: Plan, backward: bool, write: Source, weights: Packer) -> None:
         self.layout = layout
@@ -27,7 +26,7 @@ class TilesWriter(Writer):
         self._splits = [layout.splits(stage.mixed) for stage in self.stages]
         self._all_splits = [split for splits in self._splits for split in splits]
         reductions = [node for stage in range(len(self.stages)) for node in self.reductions(stage)]
-        self.exchange = self.exchange_type(layout, [*self._all_splits, *reductions], write)
+        self.exchange = Exchange(layout, [*self._all_splits, *reductions], write)
         self.work_words = 2 * self.exchange.words
         self._quads: dict[tuple[Split, int, int, int], str] = {}
         self._sums_at = {
@@ -84,16 +83,12 @@ class TilesWriter(Writer):
             self.exchange.write_part(node, self.name(node))
 
     def write_receive(self, stage: int) -> dict[Node, list[list[str]]]:
-        parts: dict[Node, list[str]] = defaultdict(list)
-        for (owner, eight, row), value in self.exchange.receive(self.reductions(stage), self._splits[stage]):
-            if isinstance(owner, Split):
-                self.write(f"x = {value}")
-                self._multiply(owner, eight, row)
-            else:
-                parts[owner].append(f"{self.name(owner)}_part{row}")
-                self.write(f"{parts[owner][-1]} = {value}")
-        for node, names in parts.items():
-            self.write_reduction(node, names, self.layout.lanes)
+        for node in self.reductions(stage):
+            self.write_reduction(node, self.exchange.parts(node), self.layout.lanes)
+        for eight, split in itertools.product(range(self.layout.samples // 8), self._splits[stage]):
+            for row in range(split.warp_rows):
+                self.write(f"x = {self.exchange.operand(split, eight, row)}")
+                self._multiply(split, eight, row)
         self.write("tl.debug_barrier()")
         return self._addends(stage)
 

@@ -19,19 +19,12 @@ class Tiles:
     programs: int
     """How many share a sample's columns."""
     precision: str
-    resident: bool
-    """Whether one launch runs all steps, with programs that wait for each other."""
     warps: ClassVar[int] = 8
 
     @property
     def lanes(self) -> int:
         """The threads of each sample."""
         return 32 * self.warps // self.samples
-
-    @property
-    def planes(self) -> int:
-        """The words that a value is sent as. tf32 has bits to spare for a tag, and float32 has none."""
-        return 2 if self.resident and self.precision != "tf32" else 1
 
     def share(self, width: int) -> int:
         """Each program's columns of a row. All of them compute a row of one column."""
@@ -85,6 +78,6 @@ class Split:
         return 8 * self.warp_rows * self.warp_columns
 
     def cycles(self) -> float:
-        loading, multiplying = (100, 26) if self.layout.precision == "tf32" else (450, 150)
+        loading, multiplying = (100, 26) if self.layout.precision == "tf32" else (350, 150)
         eight = self.warp_rows * (loading + self.warp_columns * multiplying) + 10 * self.slices * self.columns
         return eight * self.layout.samples / 8

@@ -50,7 +50,7 @@ class Writer(ABC):
         self.threads = 32 * warps
         self.step = plan.backward if backward else plan.forward
         self.stages = self.scheduled()
-        self.nodes = ancestors([*self.step.roots(), ONE, *self.stages[-1].mixed])
+        self.nodes = ancestors([*self.step.roots(), ONE])
         self.work_words = 0
         """The global memory that the programs of one tile of samples talk through."""
         self.launches = 0
