@@ -47,7 +47,13 @@ hydra:
   job:
     name: longlag
     chdir: false
-  hydra_logging:
+  hydra_logging: # for what the readers say about a file
+    formatters:
+      simple:
+        format: "note: %(message)s"
+    handlers:
+      console:
+        stream: ext://sys.stderr
     root:
       level: WARNING
   callbacks:
