@@ -1,5 +1,6 @@
 """A progress bar that costs next to nothing for each step."""
 
+import io
 import sys
 from typing import Any
 
@@ -8,6 +9,17 @@ from tqdm import tqdm
 
 from longlag.training.history import History
 from longlag.training.hooks import FewHooks
+
+LOG_SECONDS = 30
+
+
+class _WholeLines(io.TextIOBase):
+    """A log file cannot redraw a bar, and what comes next would continue the bar's line."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
 
 
 class Progress(FewHooks, pl.Callback):
@@ -21,9 +33,10 @@ class Progress(FewHooks, pl.Callback):
         self._shown: dict[str, str] = {}
 
     def on_train_start(self, trainer: pl.Trainer, _: Any) -> None:
-        pause = 0 if sys.stderr.isatty() else 30
+        pause = 0 if sys.stderr.isatty() else LOG_SECONDS
         self.bar = tqdm(
             desc=self.title,
+            file=_WholeLines() if pause else None,
             initial=trainer.global_step,
             total=trainer.max_steps if trainer.max_steps > 0 else None,
             unit="step",
