@@ -100,7 +100,7 @@ def test_idx_files(tmp_path):
 )
 def test_sound_is_the_same_at_any_rate_and_depth(tmp_path, rate, channels, width):
     write_tone(tmp_path / "a.WAV", 440, 0.1, rate, channels, width)
-    ((sound, _, _),) = data.read_new_recordings(tmp_path, 8000)
+    ((sound, *_),) = data.read_new_recordings(tmp_path, 8000)
     assert sound[50:-50] == pytest.approx(0.5 * np.sin(2 * np.pi * 440 * np.arange(50, 750) / 8000), abs=0.01)
 
 
