@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 SCRIPTS = Path(__file__).resolve().parent
@@ -90,11 +89,11 @@ def start(rounds: int) -> None:
         print(f"{line.split()[0]} {taken:.1f} s; of {', '.join(HEAVY)} it imports {heavy}: {holds}")
 
 
-def share(_: int, names: Iterable[str] = MINUTES) -> None:
+def share(_: int) -> None:
     """The part of a run of one minute that goes to the default probes and logging."""
-    for name in names:
-        command(f"{MINUTES[name]} task.length=4 trainer.max_steps=1 logger.mode=disabled")  # compiles
-        line = f"{MINUTES[name]} trainer.max_steps=-1 trainer.max_time=00:00:00:55 hydra.run.dir={name}"
+    for name, sizes in MINUTES.items():
+        command(f"{sizes} task.length=4 trainer.max_steps=1 logger.mode=disabled")  # compiles
+        line = f"{sizes} trainer.max_steps=-1 trainer.max_time=00:00:00:55 hydra.run.dir={name}"
         taken, _log = python(__file__, *line.split())
         spent = json.loads(Path("spent.json").read_text())
         with Path(name, "metrics.csv").open(newline="") as file:
@@ -102,7 +101,7 @@ def share(_: int, names: Iterable[str] = MINUTES) -> None:
         parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in spent.items())
         part = sum(spent.values()) / taken
         print(
-            f"{MINUTES[name]}\n  {probed[-1]} steps and {len(probed)} probes in {taken:.0f} s; "
+            f"{sizes}\n  {probed[-1]} steps and {len(probed)} probes in {taken:.0f} s; "
             f"{parts}: {part:.1%}, {verdict(part < 0.1)}"
         )
 

@@ -10,8 +10,6 @@ Config = dict[str, Any]
 CELL, TASK, LENGTH, RATE = "cell.name", "task.name", "task.length", "optimizer.lr"
 UNREADABLE = "config"
 """The key that stands in for a damaged config."""
-SIZES = ("model.hidden_size", "model.parameter_budget")
-"""A run has one of these, and null for the other."""
 _CHOICES = (CELL, TASK, "optimizer.name")
 _MOST_WORDS = 3
 
@@ -50,12 +48,17 @@ def differences(configs: Sequence[Config]) -> list[Config]:
     return parts
 
 
+def is_unused_size(key: str, value: Any) -> bool:
+    """A run has a width or a budget of parameters, and null for the other."""
+    return key in ("model.hidden_size", "model.parameter_budget") and value is None
+
+
 def named(part: Config, unsettled: set[str]) -> Config:
     """What a name needs of one of `differences`, given the keys that vary among the groups of its task."""
     return {
         key: value
         for key, value in part.items()
-        if key in (TASK, UNREADABLE) or (key in unsettled and not (key in SIZES and value is None))
+        if key in (TASK, UNREADABLE) or (key in unsettled and not is_unused_size(key, value))
     }
 
 

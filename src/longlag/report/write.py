@@ -6,7 +6,7 @@ from typing import Any
 
 from longlag.errors import LonglagError, unknown
 from longlag.files import replacing
-from longlag.report.configs import CELL, SIZES, TASK, Config, spelled, split
+from longlag.report.configs import CELL, TASK, Config, is_unused_size, spelled, split
 from longlag.report.figures import draw_figures
 from longlag.report.findings import findings
 from longlag.report.groups import Group, group_runs, varying
@@ -123,7 +123,7 @@ def _settings(groups: Sequence[Group]) -> dict[str, list[str]]:
         key: value
         for group in readable
         for key, value in group.differs.items()
-        if key not in group.words | settings[f"task {group.task}"] and not (key in SIZES and value is None)
+        if key not in group.words | settings[f"task {group.task}"] and not is_unused_size(key, value)
     }
     return {
         scope: [f"{key}={spelled(value)}" for key, value in entries.items()]

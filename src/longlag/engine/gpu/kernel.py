@@ -34,7 +34,6 @@ class GpuKernel:
         self._to_input, self._projection = self._on_device(to_input), self._on_device(plan.projection)
         self._layouts: dict[int, list[Layout]] = {}
         self._launchers: dict[Layout, Launcher] = {}
-        self._by_batch: dict[int, Launcher] = {}
         reads_input = any(node.op == "input" for node in ancestors(plan.backward.roots()))
         self._saves_input = reads_input and plan.input_at < 0
         self._input_gaps = sum(node.width for _, node in plan.backward.emitted) < plan.input_width
@@ -52,7 +51,6 @@ class GpuKernel:
         return self._launcher(batch).program.source
 
     def fall_back(self, batch: int) -> bool:
-        self._by_batch.pop(batch, None)
         remaining = self._layouts.pop(batch, [])[1:]
         if remaining:
             self._layouts[batch] = remaining
@@ -100,14 +98,12 @@ class GpuKernel:
         return d_x if with_input else None, d_first, self._unpack(sums.index_select(0, self._unpack.source))
 
     def _launcher(self, batch: int) -> Launcher:
-        if batch not in self._by_batch:
-            if batch not in self._layouts:
-                self._layouts[batch] = layouts(self.loop, batch, self._multiprocessors, self._precision)
-            layout = self._layouts[batch][0]
-            if layout not in self._launchers:
-                self._launchers[layout] = Launcher(self.loop, layout, self._device)
-            self._by_batch[batch] = self._launchers[layout]
-        return self._by_batch[batch]
+        if batch not in self._layouts:
+            self._layouts[batch] = layouts(self.loop, batch, self._multiprocessors, self._precision)
+        layout = self._layouts[batch][0]
+        if layout not in self._launchers:
+            self._launchers[layout] = Launcher(self.loop, layout, self._device)
+        return self._launchers[layout]
 
     def _on_device(self, indices: Indices | None) -> Tensor | None:
         return None if indices is None else torch.tensor(indices, dtype=torch.int64, device=self._device)
