@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import longlag
-from longlag.layers import Engine
+from longlag.models.layers import Engine
 
 Shape = tuple[int, int, int]  # length, batch, width
 Call = Callable[[], object]

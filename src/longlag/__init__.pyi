@@ -2,7 +2,6 @@ from . import init as init
 from .cell import Cell as Cell
 from .cell import State as State
 from .checks.suite import check_cell as check_cell
-from .convert import from_torch as from_torch
 from .errors import LonglagError as LonglagError
 from .flow.gates import gate_values as gate_values
 from .flow.gates import retention as retention
@@ -14,8 +13,9 @@ from .flow.profile import lag_profile as lag_profile
 from .flow.regulariser import pascanu as pascanu
 from .flow.weights import truncation as truncation
 from .flow.weights import weight_gradient as weight_gradient
-from .layers import Recurrent as Recurrent
-from .layers import Stack as Stack
+from .models.convert import from_torch as from_torch
+from .models.layers import Recurrent as Recurrent
+from .models.layers import Stack as Stack
 from .objectives import Averaged as Averaged
 from .objectives import Classification as Classification
 from .objectives import Regression as Regression

@@ -14,7 +14,7 @@ from longlag.checks.lines import Line, Trace, first_where, raised_at
 from longlag.errors import LonglagError
 from longlag.flow.gates import gate_values, retention
 from longlag.flow.isolation import copied
-from longlag.layers import Recurrent
+from longlag.models.layers import Recurrent
 
 # Primes, so that the batch axis can be told from the others.
 BATCH, OTHER_BATCH, TIME = 7, 11, 5

@@ -10,7 +10,7 @@ from longlag.cell import Cell
 from longlag.checks.contract import Fault
 from longlag.errors import LonglagError
 from longlag.flow.step import continuous, dense, pulled_back
-from longlag.layers import Recurrent
+from longlag.models.layers import Recurrent
 
 TIMED_BATCH, TIMED_LENGTH = 32, 200
 

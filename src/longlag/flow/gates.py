@@ -16,7 +16,7 @@ from longlag.flow.profile import at_step, by_lag, scored_prefix, unit_loss
 from longlag.flow.scaled import Scaled, joint_log10_norm
 from longlag.flow.step import cloned
 from longlag.flow.trajectory import BLOCK, Trajectory, run_layers
-from longlag.layers import Lengths
+from longlag.models.layers import Lengths
 
 CLOSED, OPEN = 0.1, 0.9
 _Named = dict[str, tuple[Tensor, str | None]]

@@ -14,7 +14,7 @@ from longlag.flow.isolation import Model, Promoting, isolated
 from longlag.flow.scaled import Scaled, joint_log10_norm
 from longlag.flow.sweep import Span, sweep
 from longlag.flow.trajectory import States, Trajectory, run_layers
-from longlag.layers import Lengths
+from longlag.models.layers import Lengths
 
 Loss = Callable[[Tensor], Tensor]
 

@@ -9,7 +9,7 @@ from longlag.flow.gradient import Loss, output_gradient, sweep_layers
 from longlag.flow.isolation import Model, isolated
 from longlag.flow.scaled import Scaled
 from longlag.flow.trajectory import run_layers
-from longlag.layers import Lengths
+from longlag.models.layers import Lengths
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from longlag.cell import describe
 from longlag.errors import LonglagError
-from longlag.layers import Recurrent, Stack
+from longlag.models.layers import Recurrent, Stack
 
 Model = Recurrent | Stack
 Module = TypeVar("Module", bound=nn.Module)

@@ -10,7 +10,7 @@ from longlag.errors import LonglagError
 from longlag.flow.isolation import Model, isolated, layers_of
 from longlag.flow.step import Gradients, cloned, contiguous, continuous, dense, leaves, pulled_back
 from longlag.flow.trajectory import Trajectory, run_layers
-from longlag.layers import Lengths
+from longlag.models.layers import Lengths
 
 JACOBIAN_ENTRIES = 2**22
 """How many entries of Jacobians are held at a time."""

@@ -14,7 +14,7 @@ from longlag.flow.isolation import Model, isolated, layers_of
 from longlag.flow.scaled import Scaled, joint_log10_norm
 from longlag.flow.step import cloned, continuous, dense, leaves, pulled_back
 from longlag.flow.trajectory import States, Trajectory, run_layers
-from longlag.layers import Lengths
+from longlag.models.layers import Lengths
 
 
 def pascanu(

@@ -10,7 +10,7 @@ from longlag.cell import State, check_state_names, describe
 from longlag.errors import LonglagError
 from longlag.flow.isolation import Model, frozen_copy, layers_of, widened
 from longlag.flow.step import autograd_step, continuous, replayed_step, trial
-from longlag.layers import Lengths, Recurrent
+from longlag.models.layers import Lengths, Recurrent
 
 BLOCK = 128
 """Steps between two rescalings: enough to hide their cost, and few enough to stay in range as a rule."""

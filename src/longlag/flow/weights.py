@@ -14,7 +14,7 @@ from longlag.flow.profile import at_step, scored_prefix, unit_loss
 from longlag.flow.scaled import Scaled, common_exponent, rows, total
 from longlag.flow.step import cloned, continuous, dense, pulled_back
 from longlag.flow.trajectory import Trajectory, run_layers
-from longlag.layers import Lengths, Recurrent
+from longlag.models.layers import Lengths, Recurrent
 
 
 @dataclass(frozen=True)

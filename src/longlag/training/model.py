@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from longlag.errors import LonglagError
-from longlag.layers import Lengths, Recurrent, Stack
+from longlag.models.layers import Lengths, Recurrent, Stack
 from longlag.registry import make_cell
 from longlag.training.config import Config
 

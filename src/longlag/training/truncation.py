@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longlag.cell import State
-from longlag.layers import Stack
+from longlag.models.layers import Stack
 from longlag.task import Batch
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from longlag.errors import LonglagError
-from longlag.layers import Engine, Recurrent, Stack
+from longlag.models.layers import Engine, Recurrent, Stack
 from longlag.registry import make_cell
 
 _CELLS = {nn.LSTM: "lstm", nn.GRU: "gru_torch", nn.RNN: "rnn"}
