@@ -109,16 +109,13 @@ def share(_: int) -> None:
 def _train_with_stopwatches(arguments: list[str]) -> int:
     """Two runs of a minute differ by more than what is to be measured, so time the parts within one."""
     from longlag.cli.train import main
-    from longlag.training.startup import import_lightning, importing
-
-    import_lightning()
+    from longlag.training.callbacks.monitor import Monitor
+    from longlag.training.callbacks.probe import Probe
     from longlag.training.history import History
-    from longlag.training.monitor import Monitor
-    from longlag.training.probe import Probe
 
     began = time.perf_counter()
-    with importing("wandb"):
-        from longlag.training.tracking import Tracker
+    from longlag.training.tracking import Tracker
+
     spent = {"probes": 0.0, "wandb": time.perf_counter() - began, "files": 0.0}
 
     def watch(part: str, owner: type, name: str) -> None:

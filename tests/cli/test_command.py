@@ -300,13 +300,7 @@ def test_help_and_opening_a_run_import_neither_lightning_nor_wandb(tmp_path):
     code = (
         "import sys, longlag.cli; from longlag.training import load_run; longlag.cli.main(['--help']);"
         "assert not {'pytorch_lightning', 'wandb'} & set(sys.modules);"
-        "from longlag.training.startup import import_lightning; import_lightning();"
-        "assert not {'scipy.signal', 'matplotlib'} & set(sys.modules);"
-        "import scipy.signal, torchmetrics; scipy.signal.stft;"
-        "print(type(torchmetrics.SumMetric().plot()[0]))"
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert all(
-        text in done.stdout for text in ("longlag report", "hidden_size", "lstm", "matplotlib.figure.Figure")
-    )
+    assert all(text in done.stdout for text in ("longlag report", "hidden_size", "lstm"))

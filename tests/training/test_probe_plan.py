@@ -6,8 +6,15 @@ import pandas as pd
 import pytest
 from training.harness import train
 
-from longlag.training import probe_plan
-from longlag.training.probe_plan import BUDGET, MINUTE, Workload, default_batch_size, first_gap, is_probe_step
+from longlag.training.callbacks import probe_plan
+from longlag.training.callbacks.probe_plan import (
+    BUDGET,
+    MINUTE,
+    Workload,
+    default_batch_size,
+    first_gap,
+    is_probe_step,
+)
 
 
 def lstm(length, width, layers=1, batch=32):

@@ -1,6 +1,6 @@
 from training.harness import train
 
-from longlag.training import progress
+from longlag.training.callbacks import progress
 
 
 def test_a_log_file_gets_the_bar_as_whole_lines(tmp_path, monkeypatch, capsys):

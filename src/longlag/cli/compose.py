@@ -10,10 +10,10 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from longlag.config.sections import SGD, Adam, Config, RMSprop
 from longlag.errors import LonglagError, unknown
 from longlag.options import checked_options
 from longlag.registry import Plugin, cells, tasks
-from longlag.training.config import SGD, Adam, Config, RMSprop
 
 SECTIONS = ("cell", "cells", "task", "model", "optimizer", "training", "probe", "trainer", "logger")
 

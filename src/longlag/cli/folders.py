@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
+from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.training.config import Config
 from longlag.training.directory import LIMITS, RunDirectory, changes
 
 

@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from longlag.training.startup import importing
-
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -23,8 +21,7 @@ def main(argv: list[str]) -> int:
         help="keep only these runs, such as task.length=100,200; may be repeated",
     )
     arguments = parser.parse_intermixed_args(argv)
-    with importing("longlag.report.write"):  # saving a figure imports much of matplotlib
-        from longlag.report import write_report
+    from longlag.report import write_report
 
-        write_report(arguments.dirs, arguments.out, arguments.where)
+    write_report(arguments.dirs, arguments.out, arguments.where)
     return 0

@@ -22,12 +22,11 @@ from longlag.cli import launchers
 from longlag.cli.compose import explained, resolve
 from longlag.cli.folders import assign_folders
 from longlag.cli.job_configs import JobConfigs
+from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.training.config import Config
 from longlag.training.directory import ENDED, RunDirectory, locked
 from longlag.training.job import check_directory
 from longlag.training.setup import arithmetic, set_up
-from longlag.training.startup import importing
 
 
 @dataclass
@@ -161,10 +160,9 @@ def _finish(sweep: Sweep) -> Counter[str]:
     try:
         if any(sweep.path.glob("**/config.yaml")):
             _settle(sweep.path, sweep.jobs)
-            with importing("longlag.report.write"):
-                from longlag.report import write_report
+            from longlag.report import write_report
 
-                write_report([sweep.path])
+            write_report([sweep.path])
     finally:
         counts = _summarise(sweep.path, sweep.jobs)
     return counts

@@ -1,30 +1,25 @@
 """The Hydra app: `longlag cell=... task=...`, and `longlag -m ...`."""
 
-import gc
 import math
 import os
 import sys
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from longlag.cli import launchers, sweep
+from longlag.cli.compose import explained, resolve, store_groups
+from longlag.cli.words import for_hydra
 from longlag.errors import LonglagError
+from longlag.registry import cells, tasks
+from longlag.training.job import run_job
 from longlag.training.signals import Interrupted, interruptible
-from longlag.training.startup import importing
-
-with importing("torch"):
-    import hydra
-    from hydra.core.hydra_config import HydraConfig
-    from hydra.errors import HydraException
-    from hydra.types import RunMode
-    from omegaconf import DictConfig
-
-    from longlag.cli import launchers, sweep
-    from longlag.cli.compose import explained, resolve, store_groups
-    from longlag.cli.words import for_hydra
-    from longlag.registry import cells, tasks
-    from longlag.training.job import run_job
 
 USAGE = """\
 longlag trains recurrent cells on long-range tasks and measures their gradient at every timestep.
@@ -55,7 +50,6 @@ def job(composed: DictConfig) -> float:
     if runtime.mode == RunMode.MULTIRUN:
         group = Path(runtime.sweep.dir).absolute().name
         result = run_job(resolve(composed, overrides), path, group, **launchers.prepare_worker(runtime))
-        _freeze_once()
     else:
         try:
             result = run_job(resolve(composed, overrides), path)
@@ -67,12 +61,6 @@ def job(composed: DictConfig) -> float:
         if result["status"] == "failed":
             sys.exit(1)
     return result["metrics"]["val/loss"] if result["status"] == "finished" else math.inf
-
-
-@cache
-def _freeze_once() -> None:
-    """Spare later collections what the first job imported. Each further freeze would leak a job's configs."""
-    gc.freeze()
 
 
 def main(argv: list[str]) -> int:

@@ -10,9 +10,9 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.task import Batch, Split, Task
-from longlag.training.config import Config
 from longlag.training.setup import Setup
 
 MERGED_ELEMENTS = 2**22

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import filelock
 import yaml
 
+from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.files import replacing
-from longlag.training.config import Config
 
 FORMAT = 1
 """The version of result.json, task.json and the checkpoints."""

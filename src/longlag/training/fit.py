@@ -12,20 +12,19 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.warnings import PossibleUserWarning
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
+from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.training.checkpoints import CheckpointFiles, Checkpoints
-from longlag.training.config import Config
+from longlag.training.callbacks.checkpoints import CheckpointFiles, Checkpoints
+from longlag.training.callbacks.interruption import SaveOnSignal
+from longlag.training.callbacks.monitor import Diverged, Monitor
+from longlag.training.callbacks.probe import Probe
+from longlag.training.callbacks.progress import Progress
 from longlag.training.data import TaskData
 from longlag.training.directory import RunDirectory
 from longlag.training.history import History
-from longlag.training.interruption import SaveOnSignal
 from longlag.training.module import SequenceModule
-from longlag.training.monitor import Diverged, Monitor
-from longlag.training.probe import Probe
-from longlag.training.progress import Progress
 from longlag.training.result import title_of
 from longlag.training.setup import Setup
-from longlag.training.startup import importing
 
 if TYPE_CHECKING:
     from longlag.training.tracking import Tracker
@@ -61,8 +60,8 @@ class Fit:
         """Train to the end, or until the run diverges."""
         checkpoint = self.checkpoints.resume_from()
         if self.directory.writes and self.config.logger.wandb_mode != "disabled":
-            with importing("wandb"):
-                from longlag.training.tracking import Tracker
+            from longlag.training.tracking import Tracker
+
             self.tracker = Tracker(self.config, self.history, group)
         try:
             with _quiet():

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from longlag.config import Config
 from longlag.task import Task
-from longlag.training.config import Config
 from longlag.training.setup import Setup
 
 

@@ -10,15 +10,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.registry import cells, make_task, tasks
-from longlag.training.config import Config
 from longlag.training.directory import ENDED, RunDirectory, locked
 from longlag.training.idle import idle_settings
 from longlag.training.result import closing_line, new_result, source_hashes, title_of
 from longlag.training.setup import arithmetic, set_up
 from longlag.training.signals import interruptible
-from longlag.training.startup import import_lightning
 
 if TYPE_CHECKING:
     from longlag.training.fit import Fit
@@ -111,7 +110,6 @@ def _attempt(
 def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], bar: bool) -> "Fit":
     if directory.writes:
         (directory.path / "traceback.txt").unlink(missing_ok=True)
-    import_lightning()
     from longlag.training.fit import Fit
 
     task, _, model = setup = set_up(config)
@@ -131,7 +129,6 @@ def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], ba
 def _is_first_process(config: Config) -> bool:
     if not config.trainer.distributed:
         return True
-    import_lightning()
     from longlag.training.fit import make_trainer
 
     return make_trainer(config).is_global_zero

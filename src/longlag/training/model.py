@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.models.layers import Lengths, Recurrent, Stack
 from longlag.registry import make_cell
-from longlag.training.config import Config
 
 
 class Sizes(NamedTuple):

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from longlag.cell import State, describe
+from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.flow.regulariser import pascanu
 from longlag.task import Batch, Task
-from longlag.training.config import Config
 from longlag.training.data import Scored
-from longlag.training.hooks import FewHooks
 from longlag.training.scores import Scores
 from longlag.training.setup import Setup
-from longlag.training.startup import without_dynamo
 from longlag.training.truncation import detached, run_truncated
 
 OPTIMIZERS: dict[str, Any] = {
@@ -27,7 +25,7 @@ OPTIMIZERS: dict[str, Any] = {
 }
 
 
-class SequenceModule(FewHooks, pl.LightningModule):
+class SequenceModule(pl.LightningModule):
     """Trains a model on a task.
 
     `self.log` would cost a tenth of a small model's step, and round to float32. So each step's scalars wait
@@ -45,13 +43,6 @@ class SequenceModule(FewHooks, pl.LightningModule):
         self._without_noise: list[Tensor] = []
         self._scores: dict[str, Scores] = {}
         self._evaluation_state: list[State] | None = None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this name twice for each hook, and nn.Module's checks would be a tenth of the loop.
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
 
     def forward(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.model(inputs, lengths)
@@ -104,7 +95,7 @@ class SequenceModule(FewHooks, pl.LightningModule):
         fusable = name != "rmsprop" and self.config.trainer.precision != "16-mixed"
         fused = fusable and all(parameter.is_floating_point() for parameter in self._trained)
         options["fused" if fused else "foreach"] = True
-        return without_dynamo(OPTIMIZERS[name])(self._trained, **options)
+        return OPTIMIZERS[name](self._trained, **options)
 
     def validation_step(self, scored: Scored) -> None:
         self._evaluate("val", self.task, scored)

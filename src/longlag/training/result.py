@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from longlag.config import Config
 from longlag.registry import cells, tasks
-from longlag.training.config import Config
 
 PROGRESS = (
     *("engine", "hidden_size", "parameters", "solved", "solved_at_step"),

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from longlag.cell import describe
+from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.registry import make_task
 from longlag.task import Batch, Task
-from longlag.training.config import Config
 from longlag.training.model import SequenceModel, Sizes, width_for_budget
 
 

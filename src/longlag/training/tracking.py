@@ -9,9 +9,9 @@ from typing import Any
 
 import wandb
 
+from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.training.charts import diagnostic_charts, profile_charts, profile_heat_map
-from longlag.training.config import Config
 from longlag.training.history import History
 
 HEAT_MAP_SECONDS = 60

@@ -9,7 +9,6 @@ import pytorch_lightning as pl
 import torch
 
 from longlag.training.history import History
-from longlag.training.hooks import FewHooks
 from longlag.training.module import SequenceModule
 
 
@@ -34,7 +33,7 @@ class Standing:
     stopped_by: str | None = None
 
 
-class Monitor(FewHooks, pl.Callback):
+class Monitor(pl.Callback):
     """Moves the module's scalars to the history, and draws the conclusions from them."""
 
     def __init__(self, module: SequenceModule, history: History) -> None:

@@ -8,14 +8,13 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from longlag.training.hooks import FewHooks
 from longlag.training.signals import STOPS, interrupt, set_handlers
 
 # submitit requeues a job from its handler of SIGUSR2, and lets SIGTERM pass.
 SIGNALS = (*STOPS, *([signal.SIGUSR2] if hasattr(signal, "SIGUSR2") else []))
 
 
-class SaveOnSignal(FewHooks, pl.Callback):
+class SaveOnSignal(pl.Callback):
     """Holds a signal back until the step is whole, saves, and then hands it to the handler that it was for.
 
     A second Ctrl-C does not wait.

@@ -13,9 +13,8 @@ import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.utilities import move_data_to_device
 
+from longlag.training.callbacks.monitor import Monitor
 from longlag.training.directory import FORMAT, RunDirectory
-from longlag.training.hooks import FewHooks
-from longlag.training.monitor import Monitor
 from longlag.training.saved import load_weights, read_checkpoint
 
 
@@ -31,7 +30,7 @@ class CheckpointFiles(TorchCheckpointIO):
         return read_checkpoint(Path(path))
 
 
-class Checkpoints(FewHooks, pl.Callback):
+class Checkpoints(pl.Callback):
     """Saves the run at every validation, then calls `on_saved`."""
 
     def __init__(self, directory: RunDirectory, monitor: Monitor, on_saved: Callable[[], None]) -> None:

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from longlag.flow.profile import lag_profile, last_scored
 from longlag.task import Batch
+from longlag.training.callbacks.probe_plan import Workload, default_batch_size, first_gap, is_probe_step
 from longlag.training.data import select_rows
 from longlag.training.history import History
-from longlag.training.hooks import FewHooks
 from longlag.training.module import SequenceModule, on_device, step_losses
-from longlag.training.probe_plan import Workload, default_batch_size, first_gap, is_probe_step
 
 
-class Probe(FewHooks, pl.Callback):
+class Probe(pl.Callback):
     """Logs the lag profile, and the diagnostics that the config names."""
 
     def __init__(self, module: SequenceModule, history: History) -> None:

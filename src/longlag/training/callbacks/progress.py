@@ -8,7 +8,6 @@ import pytorch_lightning as pl
 from tqdm import tqdm
 
 from longlag.training.history import History
-from longlag.training.hooks import FewHooks
 
 LOG_SECONDS = 30
 
@@ -22,7 +21,7 @@ class _WholeLines(io.TextIOBase):
         return len(text)
 
 
-class Progress(FewHooks, pl.Callback):
+class Progress(pl.Callback):
     """Counts steps, beside the latest losses. In a log file it shows twice a minute."""
 
     bar: tqdm | None = None
