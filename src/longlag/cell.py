@@ -16,9 +16,12 @@ class Cell(nn.Module, ABC):
 
     `step` and `output` must be functions of their arguments and the cell's own parameters, buffers and
     attributes, and must treat each sample by itself. Whatever changes over time belongs in the state.
+
+    `no_decay` names parameters that get no weight decay although they are matrices, such as decay rates.
     """
 
     state_names: tuple[str, ...] = ("h",)
+    no_decay: tuple[str, ...] = ()
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
         super().__init__()
@@ -46,6 +49,9 @@ class Cell(nn.Module, ABC):
         tensors = itertools.chain(self.parameters(), self.buffers())
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         return tuple(like.new_zeros(batch_size, self.hidden_size) for _ in self.state_names)
+
+    def after_update(self) -> None:
+        """Called after each optimizer step, without gradients, to put weights back within bounds."""
 
     def name_gate(self, name: str, value: Tensor, retains: str | None = None) -> Tensor:
         """Name a value inside `step` for the diagnostics, and return it. Outside them this does nothing.

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from longlag.errors import LonglagError
+from longlag.models.model import SequenceModel, Sizes
 from longlag.registry import cells, make_task, tasks
 from longlag.task import Task
 from longlag.training.directory import RunDirectory, check_format
-from longlag.training.model import SequenceModel, Sizes
+from longlag.training.setup import build_model
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def load_run(run_dir: str | Path, checkpoint: str | Path = "best") -> SavedRun:
     task = make_task(config.task.name, **config.task.options)
     task.fitted = directory.read_json("task.json").get("fitted", {})
     with torch.random.fork_rng(devices=[]):
-        model = SequenceModel(config, Sizes(**saved["sizes"]))
+        model = build_model(config, Sizes(**saved["sizes"]))
     load_weights(model, saved["state_dict"])
     return SavedRun(config.model_dump(), task, model.eval(), saved["global_step"])
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from longlag.cell import describe
 from longlag.config import Config
 from longlag.errors import LonglagError
+from longlag.models.model import SequenceModel, Sizes, width_for_budget
 from longlag.registry import make_task
 from longlag.task import Batch, Task
-from longlag.training.model import SequenceModel, Sizes, width_for_budget
 
 
 class Setup(NamedTuple):
@@ -34,7 +34,9 @@ def set_up(config: Config) -> Setup:
     tests = {"test": task} | {f"test/length_{n}": task.at_length(n) for n in config.test_lengths}
     sizes = Sizes(task.input_size, task.output_size, not batch.inputs.is_floating_point(), 0)
     if config.model.parameter_budget:
-        width = width_for_budget(config, sizes, config.model.parameter_budget)
+        width = width_for_budget(
+            lambda n: build_model(config, sizes._replace(hidden_size=n)), config.model.parameter_budget
+        )
     elif config.model.hidden_size:
         width = config.model.hidden_size
     else:
@@ -42,10 +44,17 @@ def set_up(config: Config) -> Setup:
     random.seed(config.seed)
     np.random.seed(config.seed % 2**32)
     torch.manual_seed(config.seed)
-    model = SequenceModel(config, sizes._replace(hidden_size=width))
+    model = build_model(config, sizes._replace(hidden_size=width))
     if (bias := task.output_bias()) is not None:
         model.readout.bias.detach().copy_(bias)
     return Setup(task, tests, model)
+
+
+def build_model(config: Config, sizes: Sizes) -> SequenceModel:
+    """A model with fresh weights, as the config describes it."""
+    options = config.model.model_dump(exclude={"hidden_size", "parameter_budget", "num_layers"})
+    cells = [(config.cell.name, config.cell.options)] * config.model.num_layers
+    return SequenceModel(sizes, cells, engine=config.engine, **options)
 
 
 @contextmanager

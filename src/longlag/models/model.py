@@ -1,20 +1,22 @@
 """The network around a cell: an embedding for integer inputs, the recurrent layers, and a read-out."""
 
 import bisect
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.models.layers import Lengths, Recurrent, Stack
+from longlag.models.layers import Engine, Lengths, Recurrent, Stack
 from longlag.registry import make_cell
+
+Named = tuple[str, Mapping[str, Any]]  # a plugin's name and its options
 
 
 class Sizes(NamedTuple):
-    """What a model is built from, beside the config. With `symbols`, inputs are integers."""
+    """The sizes that a checkpoint records. With `symbols`, inputs are integers."""
 
     input_size: int
     output_size: int
@@ -25,23 +27,34 @@ class Sizes(NamedTuple):
 class SequenceModel(nn.Module):
     """From `[batch, time, input_size]`, or integers `[batch, time]`, to `[batch, time, output_size]`."""
 
-    def __init__(self, config: Config, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        sizes: Sizes,
+        cells: Sequence[Named],
+        *,
+        engine: Engine = "auto",
+        dropout: float = 0.0,
+        output_dropout: float = 0.0,
+        embedding_size: int | None = None,
+        embedding_std: float = 1.0,
+        embedding_dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         self.sizes = sizes
-        options, width = config.model, sizes.input_size
+        width = sizes.input_size
         self.embedding: nn.Embedding | None = None
         if sizes.symbols:
-            width = options.embedding_size or sizes.hidden_size
+            width = embedding_size or sizes.hidden_size
             self.embedding = nn.Embedding(sizes.input_size, width)
-            self.embedding.weight.detach().mul_(options.embedding_std)
-        self.embedding_dropout = nn.Dropout(options.embedding_dropout)
+            self.embedding.weight.detach().mul_(embedding_std)
+        self.embedding_dropout = nn.Dropout(embedding_dropout)
         layers = []
-        for _ in range(options.num_layers):
-            cell = make_cell(config.cell.name, width, sizes.hidden_size, **config.cell.options)
-            layers.append(Recurrent(cell, config.engine))
+        for name, options in cells:
+            cell = make_cell(name, width, sizes.hidden_size, **options)
+            layers.append(Recurrent(cell, engine))
             width = cell.output_size
-        self.stack = Stack(layers, options.dropout)
-        self.output_dropout = nn.Dropout(options.output_dropout)
+        self.stack = Stack(layers, dropout)
+        self.output_dropout = nn.Dropout(output_dropout)
         self.readout = nn.Linear(width, sizes.output_size)
 
     def embed(self, inputs: Tensor, dropout: bool = True) -> Tensor:
@@ -68,8 +81,8 @@ class SequenceModel(nn.Module):
         return "eager" if "eager" in used else used.pop()
 
 
-def width_for_budget(config: Config, sizes: Sizes, budget: int) -> int:
-    """The hidden size at which the whole model's parameter count comes nearest to `budget`."""
+def width_for_budget(build: Callable[[int], SequenceModel], budget: int) -> int:
+    """The hidden size at which the parameter count of `build(hidden_size)` comes nearest to `budget`."""
 
     @cache
     def count_from(width: int) -> tuple[int, int]:
@@ -77,7 +90,7 @@ def width_for_budget(config: Config, sizes: Sizes, budget: int) -> int:
         errors = []
         for candidate in range(width, width + 64):
             try:
-                model = SequenceModel(config, sizes._replace(hidden_size=candidate))
+                model = build(candidate)
             except (ValueError, AssertionError) as error:
                 errors.append(error)
             else:
@@ -87,7 +100,7 @@ def width_for_budget(config: Config, sizes: Sizes, budget: int) -> int:
     with torch.random.fork_rng(devices=[]):
         if count_from(1)[0] > budget:
             raise LonglagError(
-                f"model.parameter_budget={budget} is too small: the narrowest {config.cell.name} model "
+                f"model.parameter_budget={budget} is too small: the narrowest such model "
                 f"for this task has {count_from(1)[0]:,} parameters."
             )
         high = 1
