@@ -46,13 +46,13 @@ class Forecast(Regression, Stored):
         self.date, self.day_first, self.decimal, self.encoding = date, day_first, decimal, encoding
         self.input_size = 2 * (1 + len(self.features))
 
-    def read(self, path: Path, target: str | None = None) -> "data.History":
-        return data.read_history(
+    def read(self, path: Path, target: str | None = None) -> "data.TimeSeries":
+        return data.read_time_series(
             path, self.target or target, self.features, self.date, self.day_first, self.decimal, self.encoding
         )
 
     @cached_property
-    def _history(self) -> "data.History":
+    def _history(self) -> "data.TimeSeries":
         return self.read(self.source)
 
     @property

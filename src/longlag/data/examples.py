@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from longlag.data.numbers import MISSING
+from longlag.data.tables.numbers import MISSING
 from longlag.errors import LonglagError
 from longlag.task import SPLITS, Split
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longlag.data.dates import is_date
 from longlag.data.files import list_files
-from longlag.data.numbers import MISSING, Decimal, is_number, parse_numbers
-from longlag.data.order import date_columns, time_order
-from longlag.data.table import HEAD, TABLE_SUFFIXES, is_numbering, is_row_name, name_key, read_table
+from longlag.data.tables.dates import is_date
+from longlag.data.tables.numbers import MISSING, Decimal, is_number, parse_numbers
+from longlag.data.tables.order import date_columns, time_order
+from longlag.data.tables.table import HEAD, TABLE_SUFFIXES, is_numbering, is_row_name, name_key, read_table
 from longlag.errors import LonglagError
 
 
-class History(NamedTuple):
+class TimeSeries(NamedTuple):
     """Each row's date as written (or its row number), and its values, `[rows, columns]`, oldest first."""
 
     times: list[str]
@@ -24,7 +24,7 @@ class History(NamedTuple):
     """The first column's name, if it has one."""
 
 
-def read_history(
+def read_time_series(
     path: Path,
     target: str | None = None,
     features: Sequence[str] = (),
@@ -32,7 +32,7 @@ def read_history(
     day_first: bool | None = None,
     decimal: Decimal | None = None,
     encoding: str | None = None,
-) -> History:
+) -> TimeSeries:
     """The `target` column, which may be left out if it is the only one of numbers, and then `features`.
 
     `date` names the column that orders the rows. By default it is looked for, and `"none"` keeps their order.
@@ -64,7 +64,7 @@ def read_history(
     order = time_order(table, clock, day_first, guessed=date is None) if clock else np.arange(len(table.rows))
     times = [" ".join(cells[i] for i in clock) or f"row {line}" for line, cells in table.rows]
     name = table.names[chosen[0]] if table.names else None
-    return History([times[i] for i in order], np.stack(columns, 1)[order], name or None)
+    return TimeSeries([times[i] for i in order], np.stack(columns, 1)[order], name or None)
 
 
 def _header(target: str | None, rows: list[list[str]]) -> int | None:

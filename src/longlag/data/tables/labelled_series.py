@@ -12,8 +12,8 @@ import numpy as np
 from longlag.data.examples import Example, Splits, checked_label, label_key
 from longlag.data.files import File, list_files
 from longlag.data.layout import split_files, with_test_file
-from longlag.data.numbers import MISSING, Decimal, is_number, parse_numbers
-from longlag.data.table import HEAD, SEPARATORS, is_numbering, is_row_name, name_key, read_rows
+from longlag.data.tables.numbers import MISSING, Decimal, is_number, parse_numbers
+from longlag.data.tables.table import HEAD, SEPARATORS, is_numbering, is_row_name, name_key, read_rows
 from longlag.errors import LonglagError
 
 log = logging.getLogger(__name__)

@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 import pytest
 
 from longlag import LonglagError
-from longlag.data import read_history
+from longlag.data import read_time_series
 
 
 def read(tmp_path, content, target="sales", **options):
     (tmp_path / "a.csv").write_text(content, encoding="utf-8")
-    return read_history(tmp_path / "a.csv", target, **options).values[:, 0].tolist()
+    return read_time_series(tmp_path / "a.csv", target, **options).values[:, 0].tolist()
 
 
 DAYS = [datetime(1968, 12, 20) + timedelta(days=5 * i) for i in range(30)]

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from longlag.data.dates import CLOCK, MONTHS, is_date, parse_dates
-from longlag.data.numbers import MISSING, is_number, parse_numbers
-from longlag.data.table import Table, name_key
+from longlag.data.tables.dates import CLOCK, MONTHS, is_date, parse_dates
+from longlag.data.tables.numbers import MISSING, is_number, parse_numbers
+from longlag.data.tables.table import Table, name_key
 from longlag.errors import LonglagError
 
 log = logging.getLogger(__name__)

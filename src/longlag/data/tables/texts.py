@@ -9,8 +9,8 @@ from pathlib import Path
 from longlag.data.examples import Example, Splits, checked_label, is_spreadsheet_error, label_key
 from longlag.data.files import File, leave_out, list_files
 from longlag.data.layout import class_files, split_files
-from longlag.data.table import SEPARATORS, TABLE_SUFFIXES, Table, name_key
-from longlag.data.text_columns import LABEL_NAMES, label_column, row_splits, text_column, text_table
+from longlag.data.tables.table import SEPARATORS, TABLE_SUFFIXES, Table, name_key
+from longlag.data.tables.text_columns import LABEL_NAMES, label_column, row_splits, text_column, text_table
 from longlag.errors import LonglagError
 
 

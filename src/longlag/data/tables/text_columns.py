@@ -6,8 +6,8 @@ from functools import partial
 
 from longlag.data.examples import SPLIT_NAMES, label_key
 from longlag.data.files import File
-from longlag.data.numbers import MISSING, is_number
-from longlag.data.table import HEAD, Table, is_numbering, name_key, read_table
+from longlag.data.tables.numbers import MISSING, is_number
+from longlag.data.tables.table import HEAD, Table, is_numbering, name_key, read_table
 from longlag.errors import LonglagError
 from longlag.task import Split
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longlag.data.bases.stored import Sequences
 from longlag.data.examples import Example, label_key
-from longlag.data.stored import Sequences
 from longlag.errors import LonglagError
 from longlag.objectives import Classification
 from longlag.task import SPLITS, Batch, Forward
