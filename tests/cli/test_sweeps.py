@@ -88,7 +88,7 @@ def test_a_sweep_on_a_full_disk_ends_with_its_summary_and_an_error(add_plugin, m
         return replace(partial, path)
 
     monkeypatch.setattr(Path, "replace", unless_full)
-    monkeypatch.setattr("longlag.report.write.draw_figures", lambda *_: [])
+    monkeypatch.setattr("longlag.report.write.report.draw_figures", lambda *_: [])
     assert main(["-m", *tiny("trainer.max_steps=1"), "hydra.sweep.dir=sweep"]) == 1
     out, err = capsys.readouterr()
     assert "1 job in sweep: " in out and "No space left" in err

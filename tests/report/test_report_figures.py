@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from report.fake_runs import write_flow, write_run
 
-from longlag.report import curves
-from longlag.report.findings import length_series
-from longlag.report.groups import group_runs
-from longlag.report.heat_maps import heat_maps
-from longlag.report.panels import MOST_GROUPS, choose_panels
-from longlag.report.runs import read_runs
-from longlag.report.style import PALETTE, cell_colours, save, styled
+from longlag.report.analyse.findings import length_series
+from longlag.report.analyse.groups import group_runs
+from longlag.report.draw import curves
+from longlag.report.draw.heat_maps import heat_maps
+from longlag.report.draw.panels import MOST_GROUPS, choose_panels
+from longlag.report.draw.style import PALETTE, cell_colours, save, styled
+from longlag.report.read.runs import read_runs
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -6,10 +6,10 @@ import math
 import pytest
 from report.fake_runs import write_run
 
-from longlag.report.findings import findings, length_series
-from longlag.report.groups import group_runs
-from longlag.report.runs import read_runs
-from longlag.report.wording import interval, power
+from longlag.report.analyse.findings import findings, length_series
+from longlag.report.analyse.groups import group_runs
+from longlag.report.read.runs import read_runs
+from longlag.report.text import interval, power
 
 FLAT, FADING, GROWING = (-0.01, -0.01), (-1, -1), (0, 2)
 

@@ -8,7 +8,7 @@ import pytest
 from report.fake_runs import write_flow, write_run
 
 from longlag import LonglagError, load_runs
-from longlag.report.profiles import quantile, read_profiles
+from longlag.report.read.profiles import quantile, read_profiles
 
 COUNTS = ["tried", "finished", "diverged", "failed", "unfinished", "unreadable"]
 

@@ -45,7 +45,7 @@ def test_names_hold_what_differs_and_sort_by_number(summary):
 def test_studies_of_different_tasks_keep_short_names_and_the_page_lists_the_rest(
     summary, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("longlag.report.write.draw_figures", lambda *_: [])
+    monkeypatch.setattr("longlag.report.write.report.draw_figures", lambda *_: [])
     fixed, fitted = (
         {"model.hidden_size": h, "model.parameter_budget": b} for h, b in ((8, None), (None, 99))
     )

@@ -12,7 +12,7 @@ from tasks import made_up_data as made_up
 
 from longlag import LonglagError, make_task
 from longlag.cli import main
-from longlag.report.table import write_csv
+from longlag.report.write.table import write_csv
 from longlag.training import load_run
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from longlag.errors import LonglagError, unknown
-from longlag.report.predictions import Reading, print_predictions, write_shaded_page
-from longlag.report.table import write_csv
+from longlag.report.write.predictions import Reading, print_predictions, write_shaded_page
+from longlag.report.write.table import write_csv
 
 if TYPE_CHECKING:
     from longlag.training import SavedRun

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from longlag.errors import LonglagError
 
 if TYPE_CHECKING:
-    from longlag.report.probe import Findings
+    from longlag.report.write.probe import Findings
     from longlag.training import SavedRun
 
 
@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-o", "--out", type=Path, metavar="DIR", help="default: a folder in RUN_DIR/probe")
     arguments = parser.parse_args(argv)
 
-    from longlag.report.probe import write_probe
+    from longlag.report.write.probe import write_probe
     from longlag.training import load_run
 
     run = load_run(arguments.run_dir, arguments.checkpoint)
@@ -45,7 +45,7 @@ def _measure(run: "SavedRun", arguments: argparse.Namespace) -> "Findings":
     from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
     from longlag.flow.gates import CLOSED, OPEN
     from longlag.flow.profile import lag_profile, last_scored
-    from longlag.report.probe import Findings, GateSummary
+    from longlag.report.write.probe import Findings, GateSummary
 
     task, model = run.task.at_length(arguments.length) if arguments.length else run.task, run.model
     batch, size = task.probe_batch(run.config["seed"]), arguments.batch_size

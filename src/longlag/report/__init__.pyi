@@ -1,3 +1,3 @@
 from .frames import Runs as Runs
 from .frames import load_runs as load_runs
-from .write import write_report as write_report
+from .write.report import write_report as write_report

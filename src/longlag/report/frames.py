@@ -7,9 +7,9 @@ from functools import cached_property
 import pandas as pd
 
 from longlag.errors import LonglagError
-from longlag.report.groups import Group, group_runs
-from longlag.report.runs import FLOW_FILE, Places, Run, paths_of, read_runs
-from longlag.report.summary import summarise
+from longlag.report.analyse.groups import Group, group_runs
+from longlag.report.analyse.summary import summarise
+from longlag.report.read.runs import FLOW_FILE, Places, Run, paths_of, read_runs
 
 
 class Runs:

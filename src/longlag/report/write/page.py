@@ -30,7 +30,7 @@ class Picture(NamedTuple):
 def write_page(path: Path, template: str, **values: Any) -> None:
     """Fill a template of this package, which extends `base.html`. Every value is escaped."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

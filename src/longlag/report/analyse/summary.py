@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from longlag.report.configs import CELL, TASK, split
-from longlag.report.groups import Group, median
-from longlag.report.profiles import quantile
-from longlag.report.runs import OUTCOMES
+from longlag.report.analyse.configs import CELL, TASK, group_by
+from longlag.report.analyse.groups import Group, median
+from longlag.report.read.profiles import quantile
+from longlag.report.read.runs import OUTCOMES
 
 
 class Estimate(NamedTuple):
@@ -88,7 +88,9 @@ def has_criterion(groups: Sequence[Group]) -> bool:
 
 def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
     """The rows of summary.csv, all with the same keys. What is not known is None."""
-    solvable = {same[0].problem for same in split(groups, lambda group: group.problem) if has_criterion(same)}
+    solvable = {
+        same[0].problem for same in group_by(groups, lambda group: group.problem) if has_criterion(same)
+    }
     keys = sorted({key for group in groups for key in group.differs} - {CELL, TASK})
     tests = [estimates(group) for group in groups]
     metrics = list(dict.fromkeys(name for test in tests for name in test))

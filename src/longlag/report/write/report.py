@@ -6,17 +6,17 @@ from typing import Any
 
 from longlag.errors import LonglagError, unknown
 from longlag.files import replacing
-from longlag.report.configs import CELL, TASK, Config, is_unused_size, spelled, split
-from longlag.report.figures import draw_figures
-from longlag.report.findings import findings
-from longlag.report.groups import Group, group_runs, varying
-from longlag.report.page import write_page
-from longlag.report.runs import Places, Run, paths_of, read_runs
-from longlag.report.style import cell_colours
-from longlag.report.summary import summarise
-from longlag.report.table import BEST_MARK, display_table, write_csv
-from longlag.report.terminal import print_report
-from longlag.report.wording import counted, listed, number, printable
+from longlag.report.analyse.configs import CELL, TASK, Config, as_typed, group_by, is_unused_size
+from longlag.report.analyse.findings import findings
+from longlag.report.analyse.groups import Group, group_runs, varying
+from longlag.report.analyse.summary import summarise
+from longlag.report.draw.figures import draw_figures
+from longlag.report.draw.style import cell_colours
+from longlag.report.read.runs import Places, Run, paths_of, read_runs
+from longlag.report.text import counted, listed, number, printable
+from longlag.report.write.page import write_page
+from longlag.report.write.table import BEST_MARK, display_table, write_csv
+from longlag.report.write.terminal import print_report
 
 
 def write_report(dirs: Places, out: str | Path | None = None, where: str | Sequence[str] = ()) -> Path:
@@ -71,13 +71,13 @@ def _matching(runs: list[Run], condition: str) -> list[Run]:
         raise unknown("config key", key, {key for run in runs for key in run.config})
     kept = {value for value in present for text in {wanted, *wanted.split(",")} if _spells(text, value)}
     if not kept:
-        raise unknown(f"value of {key}:", wanted, map(spelled, present))
+        raise unknown(f"value of {key}:", wanted, map(as_typed, present))
     return [run for run in runs if run.config.get(key, ...) in kept]
 
 
 def _spells(text: str, value: Any) -> bool:
     try:
-        return text == spelled(value) or float(text) == value
+        return text == as_typed(value) or float(text) == value
     except ValueError:
         return False
 
@@ -93,11 +93,11 @@ def _notes(groups: Sequence[Group]) -> list[str]:
                 error = f": {str(run.result['error']).strip()[:300]}" if run.result.get("error") else ""
                 remarks.insert(0, f"{run.status}{'' if at in error else at}{error}")
             if remarks:
-                notes.append(f"{run.path} ({group.name}, seed {spelled(run.seed)}): {'; '.join(remarks)}")
+                notes.append(f"{run.path} ({group.name}, seed {as_typed(run.seed)}): {'; '.join(remarks)}")
         notes += [
             f"{run.path} repeats another run of {group.name}, and is counted once" for run in group.copies
         ]
-        for same in split(group.runs, lambda run: spelled(run.seed)):
+        for same in group_by(group.runs, lambda run: as_typed(run.seed)):
             if len(same) > 1 and same[0].seed is not None:
                 paths = listed([str(run.path) for run in same])
                 notes.append(
@@ -112,7 +112,7 @@ def _settings(groups: Sequence[Group]) -> dict[str, list[str]]:
     everywhere = _agreed(readable) if readable else {}
     settings: dict[str, Config] = {"all groups": everywhere}
     for kind in ("cell", "task"):
-        for same in split(readable, lambda group: getattr(group, kind)):  # noqa: B023
+        for same in group_by(readable, lambda group: getattr(group, kind)):  # noqa: B023
             settings[f"{kind} {getattr(same[0], kind)}"] = {
                 key: value
                 for key, value in _agreed(same).items()
@@ -123,10 +123,10 @@ def _settings(groups: Sequence[Group]) -> dict[str, list[str]]:
         key: value
         for group in readable
         for key, value in group.differs.items()
-        if key not in group.words | settings[f"task {group.task}"] and not is_unused_size(key, value)
+        if key not in group.name_parts | settings[f"task {group.task}"] and not is_unused_size(key, value)
     }
     return {
-        scope: [f"{key}={spelled(value)}" for key, value in entries.items()]
+        scope: [f"{key}={as_typed(value)}" for key, value in entries.items()]
         for scope, entries in settings.items()
         if entries
     }
@@ -139,4 +139,4 @@ def _agreed(groups: Sequence[Group]) -> Config:
 
 def _listing(group: Group, run: Run) -> list[str]:
     numbers = [run.number("steps"), run.number("solved_at_step"), run.metrics.get("test/loss")]
-    return [group.name, str(run.path), spelled(run.seed), run.status, *map(number, numbers)]
+    return [group.name, str(run.path), as_typed(run.seed), run.status, *map(number, numbers)]

@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from longlag.report.configs import CELL, poses_problem, split
-from longlag.report.findings import title
-from longlag.report.groups import Group, varying
-from longlag.report.style import GREY, grid
-from longlag.report.wording import clipped
+from longlag.report.analyse.configs import CELL, defines_problem, group_by
+from longlag.report.analyse.findings import title
+from longlag.report.analyse.groups import Group, varying
+from longlag.report.draw.style import GREY, grid
+from longlag.report.text import clipped
 
 MOST_GROUPS, MOST_PANELS = 36, 15
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
@@ -43,7 +43,7 @@ class Panel(NamedTuple):
 
 def choose_panels(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Panel]:
     """Panels that each hold one problem. Past the limits, each cell's best groups by validation stay."""
-    problems = split(groups, lambda group: group.problem)
+    problems = group_by(groups, lambda group: group.problem)
     for arrange in (_divided, _chunks, lambda problem: _chunks(_best(problem))):
         parts = [part for problem in problems for part in arrange(problem)]
         if _within_limits(parts):
@@ -89,7 +89,7 @@ def title_width(inches: float) -> int:
 def _variants(lines: Sequence[Line], width: int) -> list[Line2D]:
     """Entries for the lines that colour does not identify. Cells that share a variant's dashes share one."""
     entries = []
-    dashed = split(lines, lambda line: line.dashes)
+    dashed = group_by(lines, lambda line: line.dashes)
     by_dashes = all(len({line.variant for line in same}) == 1 for same in dashed)
     for first, *others in dashed if by_dashes else ([line] for line in lines):
         if first.variant or len(dashed) > 1:
@@ -103,7 +103,7 @@ def _within_limits(parts: list[list[Group]]) -> bool:
 
 
 def _best(groups: list[Group]) -> list[Group]:
-    cells = split(groups, lambda group: group.cell)
+    cells = group_by(groups, lambda group: group.cell)
     each = max(len(DASHES) // len(cells), 1)
     return [group for same in cells for group in sorted(same, key=lambda group: group.rank)[:each]]
 
@@ -118,10 +118,10 @@ def _divided(groups: list[Group]) -> list[list[Group]]:
         return [groups]
     options = {key for key in varying(groups) if key.startswith("cell.")}
     # A width that was chosen to match a budget of parameters comes with the cell.
-    of_cell = varying(groups) - {key for same in split(groups, lambda g: g.cell) for key in varying(same)}
-    last = {[*max(groups, key=lambda group: len(group.words)).words][-1]}
+    of_cell = varying(groups) - {key for same in group_by(groups, lambda g: g.cell) for key in varying(same)}
+    last = {[*max(groups, key=lambda group: len(group.name_parts)).name_parts][-1]}
     for apart in (of_cell, of_cell | options, of_cell | last):
-        parts = split(groups, lambda group: group.label(lambda key: key not in apart))  # noqa: B023
+        parts = group_by(groups, lambda group: group.label(lambda key: key not in apart))  # noqa: B023
         if 2 * len(parts) <= len(groups) and all(map(_fits, parts)):
             return parts
     return _chunks(groups)
@@ -137,9 +137,9 @@ def _chunks(groups: list[Group]) -> list[list[Group]]:
 
 
 def _panel(groups: list[Group], colours: Mapping[str, str]) -> Panel:
-    common = set.intersection(*(set(group.words.items()) for group in groups))
+    common = set.intersection(*(set(group.name_parts.items()) for group in groups))
     shared = {key for key, _ in common} - {CELL}
-    setting = groups[0].label(lambda key: key in shared and not poses_problem(key))
+    setting = groups[0].label(lambda key: key in shared and not defines_problem(key))
     variants = [group.label(lambda key: key not in shared and key != CELL) for group in groups]
     order = list(dict.fromkeys(variants))
     lines: list[Line] = []

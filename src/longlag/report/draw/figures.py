@@ -6,13 +6,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from longlag.report import curves
-from longlag.report.findings import length_series
-from longlag.report.groups import Group
-from longlag.report.heat_maps import heat_maps
-from longlag.report.page import Picture
-from longlag.report.panels import Panel, choose_panels
-from longlag.report.style import save, styled
+from longlag.report.analyse.findings import length_series
+from longlag.report.analyse.groups import Group
+from longlag.report.draw import curves
+from longlag.report.draw.heat_maps import heat_maps
+from longlag.report.draw.panels import Panel, choose_panels
+from longlag.report.draw.style import save, styled
+from longlag.report.write.page import Picture
 
 _CAPTIONS = {
     "success_by_length": "The share of runs that solved the task, out of all that were tried.",

@@ -17,7 +17,7 @@ import pyarrow as pa
 import yaml
 
 from longlag.errors import LonglagError
-from longlag.report.profiles import Profiles, read_profiles
+from longlag.report.read.profiles import Profiles, read_profiles
 
 T = TypeVar("T")
 Places = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

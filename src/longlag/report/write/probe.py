@@ -12,9 +12,9 @@ import pyarrow.parquet
 from matplotlib.figure import Figure
 
 from longlag.errors import LonglagError
-from longlag.report import probe_figures as draw
-from longlag.report.page import Picture, write_page
-from longlag.report.style import save, styled
+from longlag.report.draw import probe as draw
+from longlag.report.draw.style import save, styled
+from longlag.report.write.page import Picture, write_page
 
 
 class GateSummary(NamedTuple):

@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from longlag.report.configs import (
+from longlag.report.analyse.configs import (
     CELL,
     LENGTH,
     RATE,
     TASK,
     UNREADABLE,
     Config,
+    defines_problem,
     differences,
     differing,
+    group_by,
     key_order,
+    name_parts,
     named,
-    poses_problem,
-    split,
     value_order,
-    words_for,
 )
-from longlag.report.profiles import Profiles
-from longlag.report.runs import Run
+from longlag.report.read.profiles import Profiles
+from longlag.report.read.runs import Run
 
 # Where a run is logged has no bearing on its result, and `cells` holds the options of other cells.
 _IGNORED = {"seed", "logger", "hydra", "cells"}
@@ -40,7 +40,7 @@ class Group:
     runs: list[Run]
     copies: list[Run] = field(default_factory=list)
     differs: Config = field(default_factory=dict)
-    words: dict[str, str] = field(default_factory=dict)
+    name_parts: dict[str, str] = field(default_factory=dict)
     best_lr: bool | None = None
     """Whether it is the best by validation of its learning rates; None where they were not swept."""
 
@@ -58,12 +58,12 @@ class Group:
 
     def label(self, wanted: Callable[[str], bool]) -> str:
         """The part of the name that comes from the wanted keys."""
-        return " ".join(word for key, word in self.words.items() if wanted(key))
+        return " ".join(word for key, word in self.name_parts.items() if wanted(key))
 
     @cached_property
     def problem(self) -> frozenset[tuple[str, Any]]:
         """What groups must share for their losses to be comparable."""
-        return frozenset(item for item in self.config.items() if poses_problem(item[0]))
+        return frozenset(item for item in self.config.items() if defines_problem(item[0]))
 
     @cached_property
     def solved(self) -> int:
@@ -92,18 +92,22 @@ class Group:
 def group_runs(runs: Iterable[Run]) -> list[Group]:
     """Named groups, ordered by problem, cell and settings."""
     configs = {run: _config_of(run) for run in runs}
-    _mark_versions(configs, "task.data", "fingerprint", poses_problem)
+    _mark_versions(configs, "task.data", "fingerprint", defines_problem)
     _mark_versions(configs, "task.source", "task_source_hash", lambda _: True)
     _mark_versions(configs, "cell.source", "source_hash", lambda _: True)
-    by_config = split(configs, lambda run: frozenset(configs[run].items()))
+    by_config = group_by(configs, lambda run: frozenset(configs[run].items()))
     groups = [_group(configs[same[0]], same) for same in by_config]
     parts = differences([group.config for group in groups])
-    unsettled = {same[0].task: varying(same) for same in split(groups, lambda group: group.task)}
-    names = words_for([named(part, unsettled[group.task]) for group, part in zip(groups, parts, strict=True)])
+    unsettled = {same[0].task: varying(same) for same in group_by(groups, lambda group: group.task)}
+    names = name_parts(
+        [named(part, unsettled[group.task]) for group, part in zip(groups, parts, strict=True)]
+    )
     for group, part, words in zip(groups, parts, names, strict=True):
-        group.differs, group.words = part, {CELL: group.cell} | words
+        group.differs, group.name_parts = part, {CELL: group.cell} | words
     keys = sorted({key for group in groups for key in group.differs} | {CELL}, key=key_order)
-    groups.sort(key=lambda group: [(key in group.words, value_order(group.config.get(key))) for key in keys])
+    groups.sort(
+        key=lambda group: [(key in group.name_parts, value_order(group.config.get(key))) for key in keys]
+    )
     for family in families(groups, RATE):
         best = min(family, key=lambda group: group.rank)
         for group in family:
@@ -115,9 +119,9 @@ def families(groups: Iterable[Group], swept: str) -> list[list[Group]]:
     """Sets of two or more groups that differ only in `swept`, and in keys that follow it."""
     found = []
     having = (group for group in groups if isinstance(group.config.get(swept), int | float))
-    for alike in split(having, lambda group: (group.cell, group.task)):
+    for alike in group_by(having, lambda group: (group.cell, group.task)):
         settings = [_setting(alike, key, swept) for key in varying(alike) - {swept}]
-        found += split(alike, lambda group: tuple(setting[group] for setting in settings))  # noqa: B023
+        found += group_by(alike, lambda group: tuple(setting[group] for setting in settings))  # noqa: B023
     return [family for family in found if len(family) > 1]
 
 
@@ -144,7 +148,7 @@ def _mark_versions(configs: dict[Run, Config], key: str, entry: str, scope: Call
 
     A run that ended before it recorded the hash joins the majority.
     """
-    for same in split(
+    for same in group_by(
         configs, lambda run: frozenset(item for item in configs[run].items() if scope(item[0]))
     ):
         hashes = Counter(run.result[entry] for run in same if run.result.get(entry))
@@ -153,7 +157,7 @@ def _mark_versions(configs: dict[Run, Config], key: str, entry: str, scope: Call
 
 
 def _group(config: Config, runs: list[Run]) -> Group:
-    distinct = split(sorted(runs, key=lambda run: value_order(run.seed)), _identity)
+    distinct = group_by(sorted(runs, key=lambda run: value_order(run.seed)), _identity)
     return Group(config, [twins[0] for twins in distinct], [copy for twins in distinct for copy in twins[1:]])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from longlag.report.style import GREY, PALETTE, grid, log_y
+from longlag.report.draw.style import GREY, PALETTE, grid, log_y
 
 _COLOURS = PALETTE[1], PALETTE[0], *PALETTE[2:]
 _MAP_COLUMNS = 1000

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from longlag.report.page import write_page
-from longlag.report.wording import clipped
+from longlag.report.text import clipped
+from longlag.report.write.page import write_page
 
 SHOWN = 20
 

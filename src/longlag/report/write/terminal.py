@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from longlag.report.findings import Finding
-from longlag.report.table import BEST_MARK, Row, display_table
-from longlag.report.wording import printable
+from longlag.report.analyse.findings import Finding
+from longlag.report.text import printable
+from longlag.report.write.table import BEST_MARK, Row, display_table
 
 _MOST_EXPLAINED, _MOST_NOTES, _NAME_WIDTH = 4, 10, 40
 

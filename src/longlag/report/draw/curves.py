@@ -10,14 +10,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, NullLocator
 from matplotlib.transforms import Bbox
 
-from longlag.report.configs import LENGTH, split
-from longlag.report.groups import Group, median
-from longlag.report.panels import Line, Panel, set_title, sheet
-from longlag.report.profiles import quantile
-from longlag.report.runs import Run
-from longlag.report.style import GREY, log_y
-from longlag.report.summary import typical
-from longlag.report.wording import clipped, number
+from longlag.report.analyse.configs import LENGTH, group_by
+from longlag.report.analyse.groups import Group, median
+from longlag.report.analyse.summary import typical
+from longlag.report.draw.panels import Line, Panel, set_title, sheet
+from longlag.report.draw.style import GREY, log_y
+from longlag.report.read.profiles import quantile
+from longlag.report.read.runs import Run
+from longlag.report.text import clipped, number
 
 _MOST_POINTS = 500
 
@@ -129,7 +129,7 @@ def _learning_band(axes: Axes, line: Line, key: str) -> None:
     seeds = [np.interp(grid, x, y, np.nan, right) for (_, x, y), right in zip(curves, held, strict=True)]
     _band(axes, line, grid, np.array(seeds))
     if key == "val/loss":
-        for same in split(curves, lambda curve: curve[0].status == "diverged"):
+        for same in group_by(curves, lambda curve: curve[0].status == "diverged"):
             ends = np.array([(steps[-1], values[-1]) for _, steps, values in same])
             marker, size = ("x", 5) if same[0][0].status == "diverged" else ("o", 2.5)
             axes.plot(*ends.T, ls="", marker=marker, ms=size, color=line.colour)

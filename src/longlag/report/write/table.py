@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from longlag.report.runs import OUTCOMES
-from longlag.report.wording import ABSENT, interval, number, power
+from longlag.report.read.runs import OUTCOMES
+from longlag.report.text import ABSENT, interval, number, power
 
 Row = dict[str, Any]
 BEST_MARK = "*"

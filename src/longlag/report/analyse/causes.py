@@ -2,9 +2,9 @@
 
 import math
 
-from longlag.report.configs import split
-from longlag.report.summary import Reach
-from longlag.report.wording import counted, listed, power
+from longlag.report.analyse.configs import group_by
+from longlag.report.analyse.summary import Reach
+from longlag.report.text import counted, listed, power
 
 # In log10: the share of the gradient below which it has vanished, the growth above which it has exploded,
 # and the gap between two cells that counts as a difference.
@@ -15,7 +15,7 @@ def explanations(good: dict[str, Reach], bad: dict[str, Reach]) -> list[str]:
     """Sentences on the `bad` groups, which do not solve the task. Both arguments are by name."""
     causes = {name: _cause(own, good) for name, own in bad.items()}
     lines = []
-    for names in split(causes, causes.get):
+    for names in group_by(causes, causes.get):
         claim, moments = causes[names[0]]
         facts = []
         for moment in moments:

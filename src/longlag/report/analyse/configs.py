@@ -14,7 +14,7 @@ _CHOICES = (CELL, TASK, "optimizer.name")
 _MOST_WORDS = 3
 
 
-def poses_problem(key: str) -> bool:
+def defines_problem(key: str) -> bool:
     """Whether losses stop being comparable when `key` changes."""
     return key.startswith("task.") and key not in ("task.batch_size", "task.source")
 
@@ -39,7 +39,7 @@ def differences(configs: Sequence[Config]) -> list[Config]:
     own = {
         (choice, alike[0].get(choice)): differing(alike) & keys
         for choice, keys in options.items()
-        for alike in split(readable, lambda config: config.get(choice))  # noqa: B023
+        for alike in group_by(readable, lambda config: config.get(choice))  # noqa: B023
     }
     parts = []
     for config in configs:
@@ -62,7 +62,7 @@ def named(part: Config, unsettled: set[str]) -> Config:
     }
 
 
-def words_for(parts: Sequence[Config]) -> list[dict[str, str]]:
+def name_parts(parts: Sequence[Config]) -> list[dict[str, str]]:
     """For each of `differences`, the words of its name by key."""
     order = sorted({key for part in parts for key in part}, key=key_order)
     stems = {key: key.removesuffix(".name").rpartition(".")[2] for key in order}
@@ -76,27 +76,27 @@ def words_for(parts: Sequence[Config]) -> list[dict[str, str]]:
         texts = _texts([parts[index][key] for index in having])
         # Where settings were changed one at a time, a name needs only its departures from the usual.
         usual, count = Counter(texts).most_common(1)[0]
-        implied = long and not poses_problem(key) and len(texts) / 2 < count < len(texts)
+        implied = long and not defines_problem(key) and len(texts) / 2 < count < len(texts)
         for index, text in zip(having, texts, strict=True):
             if not (implied and text == usual):
                 words[index][key] = start + text
     return words
 
 
-def spelled(value: Any) -> str:
+def as_typed(value: Any) -> str:
     """A value as a command line has it."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def key_order(key: str) -> tuple[bool, bool, bool, bool, bool, str]:
-    return key != TASK, not poses_problem(key), key != CELL, not key.startswith("cell."), key == RATE, key
+    return key != TASK, not defines_problem(key), key != CELL, not key.startswith("cell."), key == RATE, key
 
 
 def value_order(value: Any) -> tuple[bool, float, str]:
-    return (False, value, "") if isinstance(value, int | float) else (True, 0, spelled(value))
+    return (False, value, "") if isinstance(value, int | float) else (True, 0, as_typed(value))
 
 
-def split(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Lists of the items with equal keys, in order of first appearance."""
     parts: dict[Hashable, list[T]] = {}
     for item in items:
@@ -107,7 +107,7 @@ def split(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 def _texts(values: list[Any]) -> list[str]:
     """The values spelt out, with floats as short as keeps them apart."""
     for style in (".3g", ".6g", ""):
-        texts = [format(v, style) if isinstance(v, float) else spelled(v) for v in values]
+        texts = [format(v, style) if isinstance(v, float) else as_typed(v) for v in values]
         if len(set(texts)) >= len(set(values)):
             break
     return texts

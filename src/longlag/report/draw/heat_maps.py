@@ -12,14 +12,14 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, MultipleLocator
 
-from longlag.report.configs import CELL, split
-from longlag.report.curves import draw_baseline, scale_losses, thinned
-from longlag.report.groups import Group
-from longlag.report.panels import Line, Panel, set_title, title_width
-from longlag.report.profiles import Profiles
-from longlag.report.runs import Run
-from longlag.report.style import axes_at
-from longlag.report.wording import clipped, number
+from longlag.report.analyse.configs import CELL, group_by
+from longlag.report.analyse.groups import Group
+from longlag.report.draw.curves import draw_baseline, scale_losses, thinned
+from longlag.report.draw.panels import Line, Panel, set_title, title_width
+from longlag.report.draw.style import axes_at
+from longlag.report.read.profiles import Profiles
+from longlag.report.read.runs import Run
+from longlag.report.text import clipped, number
 
 FLOOR, CEILING = -12, 4
 _PIXELS, _LONGEST_LINEAR = 320, 1000
@@ -33,7 +33,7 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
     runs = {line.group: _typical_run(line.group) for line in lines}
     highest = max(np.nanmax(profiles.log10, initial=0) for _, profiles in runs.values())
     scale = _colour_scale(highest > 0.5)
-    problems = {same[0].problem: same for same in split(runs, lambda group: group.problem)}
+    problems = {same[0].problem: same for same in group_by(runs, lambda group: group.problem)}
     # With one problem, all maps have the same lags and losses, and one set of labels serves a row.
     gap = 0.25 if len(problems) == 1 else 0.5
     size = (columns * width - 0.55 - (columns - 1) * gap) / columns

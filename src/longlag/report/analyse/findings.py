@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from longlag.report.causes import explanations
-from longlag.report.configs import LENGTH, TASK, poses_problem, split
-from longlag.report.groups import Group, families, varying
-from longlag.report.summary import Reach, estimates, has_criterion, last_logged, reach, typical
-from longlag.report.wording import counted, interval, listed, number
+from longlag.report.analyse.causes import explanations
+from longlag.report.analyse.configs import LENGTH, TASK, defines_problem, group_by
+from longlag.report.analyse.groups import Group, families, varying
+from longlag.report.analyse.summary import Reach, estimates, has_criterion, last_logged, reach, typical
+from longlag.report.text import counted, interval, listed, number
 
 _MOST_COMPARED = 6
 
@@ -21,20 +21,20 @@ class Finding(NamedTuple):
 
 def findings(groups: Sequence[Group]) -> list[Finding]:
     """A finding for each task whose length was swept, and then one for each problem."""
-    problems = split(groups, lambda group: group.problem)
+    problems = group_by(groups, lambda group: group.problem)
     return [*_on_length(groups), *map(_on_problem, problems)]
 
 
 def length_series(groups: Sequence[Group]) -> dict[Group, list[Group]]:
     """The sets of groups that tried one task at several lengths, each under a group that pools it."""
     series = {}
-    tasks = filter(has_criterion, split(groups, lambda group: group.task))
+    tasks = filter(has_criterion, group_by(groups, lambda group: group.task))
     for family in families([group for same in tasks for group in same], LENGTH):
         changing, first = varying(family), family[0]
         pooled = Group(
             {key: value for key, value in first.config.items() if key not in changing},
             [run for group in family for run in group.runs],
-            words={key: word for key, word in first.words.items() if key not in changing},
+            name_parts={key: word for key, word in first.name_parts.items() if key not in changing},
         )
         series[pooled] = sorted(family, key=lambda group: group.config[LENGTH])
     return series
@@ -42,13 +42,13 @@ def length_series(groups: Sequence[Group]) -> dict[Group, list[Group]]:
 
 def title(group: Group) -> str:
     """The name of the group's problem."""
-    options = group.label(lambda key: poses_problem(key) and key not in (TASK, LENGTH))
+    options = group.label(lambda key: defines_problem(key) and key not in (TASK, LENGTH))
     length = "" if group.config.get(LENGTH) is None else f"at length {group.config[LENGTH]}"
     return " ".join(filter(None, (group.task, options, length)))
 
 
 def _name(group: Group) -> str:
-    return group.label(lambda key: not poses_problem(key))
+    return group.label(lambda key: not defines_problem(key))
 
 
 def _succeeds(group: Group) -> bool:
@@ -61,14 +61,16 @@ def _on_length(groups: Sequence[Group]) -> list[Finding]:
         for pooled, family in length_series(groups).items()
     }
     found = []
-    for rivals in split(sorted(longest, key=lambda pooled: -longest[pooled]), lambda pooled: pooled.problem):
+    for rivals in group_by(
+        sorted(longest, key=lambda pooled: -longest[pooled]), lambda pooled: pooled.problem
+    ):
         lengths = {_name(pooled): longest[pooled] for pooled in rivals}
-        cells = split(rivals, lambda pooled: pooled.cell)
+        cells = group_by(rivals, lambda pooled: pooled.cell)
         if len(rivals) > _MOST_COMPARED and len(cells) > 1:
             lengths = {best.cell: longest[best] for best, *_ in cells}
         parts = [
             f"{number(lengths[names[0]]) if lengths[names[0]] else 'none'} for {listed(names)}"
-            for names in split(lengths, lengths.get)
+            for names in group_by(lengths, lengths.get)
         ]
         result = f"The longest length that most seeds solve: {'; '.join(parts)}."
         found.append(Finding(f"{title(rivals[0])} by length", result, []))
@@ -84,7 +86,7 @@ def _on_problem(groups: list[Group]) -> Finding:
         notes.append(f"No run of {listed(pending)} has finished.")
     compared = [group for group in known if group.best_lr is not False or not _has_best(known, group)]
     if len(compared) > _MOST_COMPARED and len({group.cell for group in compared}) > 1:
-        compared = [same[0] for same in split(compared, lambda group: group.cell)]
+        compared = [same[0] for same in group_by(compared, lambda group: group.cell)]
     if len(compared) < len(known):
         notes.append("Each cell is judged at its best settings by validation; the table has the others.")
     if not has_criterion(groups):

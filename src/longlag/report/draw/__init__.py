@@ -1,0 +1,1 @@
+"""The figures. Nothing here writes a file."""

@@ -1,0 +1,1 @@
+"""Finds run directories, and reads what a comparison needs from them."""
