@@ -122,27 +122,24 @@ def test_a_browser_decodes_every_picture(report, tmp_path):
 def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path, room):
     write_bare_run(tmp_path / "0")
     main([str(tmp_path)])
-    before = {file: file.read_bytes() for file in tmp_path.glob("*.*")}
+    before = {file: file.read_bytes() for file in tmp_path.glob("[!.]*.*")}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        with pytest.raises(LonglagError, match="Cannot write the report"):
+        with pytest.raises(LonglagError, match="Cannot write in"):
             main([str(tmp_path)])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(before) == 2 and {file: file.read_bytes() for file in tmp_path.glob("*.*")} == before
+    assert len(before) == 2 and {file: file.read_bytes() for file in tmp_path.glob("[!.]*.*")} == before
 
 
 def test_out_and_where(tmp_path):
     for lr in (0.001, 0.01, 0.1):
         write_bare_run(tmp_path / "runs" / str(lr), lr=lr)
-    stale = tmp_path / "out" / "figures" / "heat_maps.pdf"
-    stale.parent.mkdir(parents=True)
-    stale.touch()
     arguments = ["--where", "optimizer.lr=1e-3,0.1", "--where", "cell=gru", "--out", str(tmp_path / "out")]
     assert main([str(tmp_path / "runs"), *arguments]) == 0
     assert [row["group"] for row in rows_of(tmp_path / "out")] == ["gru lr=0.001", "gru lr=0.1"]
-    assert not stale.exists() and not (tmp_path / "runs" / "report.html").exists()
+    assert not (tmp_path / "runs" / "report.html").exists()
 
 
 @pytest.mark.parametrize(
@@ -151,7 +148,7 @@ def test_out_and_where(tmp_path):
         (["--where", "task.lenght=20"], "Did you mean 'task.length'"),
         (["--where", "task.length=7"], "Choices: 20"),
         (["--where", "gru"], "KEY=VALUE"),
-        (["--out", "0/config.yaml"], "Cannot write the report in 0/config.yaml"),
+        (["--out", "0/config.yaml"], "Cannot write in 0/config.yaml"),
     ],
 )
 def test_bad_arguments_get_a_short_message(tmp_path, monkeypatch, arguments, message):

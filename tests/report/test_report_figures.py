@@ -10,8 +10,10 @@ from longlag.report.analyse.findings import length_series
 from longlag.report.analyse.groups import group_runs
 from longlag.report.draw import curves
 from longlag.report.draw.heat_maps import heat_maps
+from longlag.report.draw.lag_map import heat_map
 from longlag.report.draw.panels import MOST_GROUPS, choose_panels
-from longlag.report.draw.style import PALETTE, cell_colours, save, styled
+from longlag.report.draw.picture import as_png
+from longlag.report.draw.style import PALETTE, cell_colours, styled
 from longlag.report.read.runs import read_runs
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -56,6 +58,12 @@ def test_a_heat_map_tells_zero_from_missing_from_growing(tmp_path):
     assert len(set(missing)) == 1 and growing[0] > 3 * max(growing[1:])
 
 
+def test_one_runs_heat_map_has_steps_across_and_lag_upwards():
+    image = heat_map({0: np.array([3.0, -np.inf]), 100: np.array([-2.0, -2.0])}).convert("RGB")
+    corners = [image.getpixel((x, y)) for x in (100, 500) for y in (280, 30)]
+    assert corners == [(253, 231, 36), (68, 1, 84), (253, 231, 36), (253, 231, 36)]
+
+
 def test_a_single_validation_shows_under_its_heat_map(tmp_path):
     (write_run(tmp_path / "0") / "metrics.csv").write_text("step,val/loss\n100,0.1\n")
     loss = heat_maps(choose_panels(*grouped(tmp_path))).axes[1].lines[0]
@@ -70,7 +78,7 @@ def test_runs_with_nothing_finite_to_show_are_still_drawn(tmp_path, value):
     (run / "metrics.csv").write_text(f"step,val/loss,train/grad_norm\n0,{value},1e300\n")
     panels = choose_panels(*grouped(tmp_path))
     for draw in (curves.learning_curves, curves.lag_profiles, heat_maps):
-        assert save(draw(panels)).startswith(b"\x89PNG")
+        assert as_png(draw(panels)).startswith(b"\x89PNG")
 
 
 def test_success_is_plotted_against_length_out_of_all_runs(tmp_path):

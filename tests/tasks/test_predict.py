@@ -12,7 +12,7 @@ from tasks import made_up_data as made_up
 
 from longlag import LonglagError, make_task
 from longlag.cli import main
-from longlag.report.write.table import write_csv
+from longlag.report.write.table import as_csv
 from longlag.training import load_run
 
 
@@ -159,7 +159,7 @@ def test_a_forecast_keeps_to_the_column_it_was_trained_on(tmp_path):
 
 def test_a_signed_number_is_no_formula(tmp_path):
     numbers, formulas = ["-1", "+1", "-.5", "-1.0000000e+00"], ["-1+A1", "+1\n=A1", "-", "-e1", "=1", "@1"]
-    write_csv(tmp_path / "a.csv", [{"label": label} for label in numbers + formulas])
+    (tmp_path / "a.csv").write_bytes(as_csv([{"label": label} for label in numbers + formulas]))
     assert [row["label"] for row in predicted(tmp_path)] == numbers + [f"'{text}" for text in formulas]
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from longlag.errors import LonglagError, unknown
-from longlag.report.write.predictions import Reading, print_predictions, write_shaded_page
-from longlag.report.write.table import write_csv
+from longlag.report.write.predictions import Reading, print_predictions, write_predictions
 
 if TYPE_CHECKING:
     from longlag.training import SavedRun
@@ -42,8 +41,6 @@ def main(argv: list[str]) -> int:
         help=f"how to read FILE, if not like the training data: {', '.join(FILE_OPTIONS)}",
     )
     arguments = parser.parse_intermixed_args(argv)
-    stem = (arguments.out or arguments.dirs[0] / "predictions") / (arguments.file.resolve().name or "root")
-    table, page = (stem.with_name(f"{stem.name}.predictions.{suffix}") for suffix in ("csv", "html"))
 
     runs = _load(arguments.dirs, arguments.checkpoint, arguments.set)
     rows = [
@@ -56,16 +53,9 @@ def main(argv: list[str]) -> int:
         for name, run in runs.items()
         for reading in _readings(name, run, arguments.file, arguments.texts)
     ]
-    try:
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        write_csv(table, rows)
-        if readings:
-            write_shaded_page(page, arguments.file.name, readings, len(rows) // len(runs))
-    except OSError as error:
-        raise LonglagError(
-            f"Cannot write to {stem.parent}: {error.strerror}. Name another folder with -o."
-        ) from None
-    print_predictions(rows, [table, page] if readings else [table])
+    folder = arguments.out or arguments.dirs[0] / "predictions"
+    name = arguments.file.resolve().name or "root"
+    print_predictions(rows, write_predictions(folder, name, rows, readings, len(rows) // len(runs)))
     return 0
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import partial
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
@@ -11,8 +10,8 @@ from longlag.report.analyse.groups import Group
 from longlag.report.draw import curves
 from longlag.report.draw.heat_maps import heat_maps
 from longlag.report.draw.panels import Panel, choose_panels
-from longlag.report.draw.style import save, styled
-from longlag.report.write.page import Picture
+from longlag.report.draw.picture import Picture, picture
+from longlag.report.draw.style import styled
 
 _CAPTIONS = {
     "success_by_length": "The share of runs that solved the task, out of all that were tried.",
@@ -32,12 +31,13 @@ _CAPTIONS = {
         "Yellow arrives whole, purple has vanished, red has grown, and grey was not measured."
     ),
 }
+NAMES = tuple(_CAPTIONS)
 _PARTIAL = " {} of {} groups are drawn: each cell's best by validation that have data. --where picks others."
 
 
 @styled()
-def draw_figures(groups: Sequence[Group], colours: Mapping[str, str], folder: Path) -> list[Picture]:
-    """Draw every figure that the runs have data for, and save each in `folder` as PNG and PDF."""
+def draw_figures(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Picture]:
+    """Draw every figure that the runs have data for."""
     trained = choose_panels([g for g in groups if any(run.curves is not None for run in g.runs)], colours)
     probed = choose_panels([group for group in groups if group.profiles], colours)
     series = length_series(groups)
@@ -53,14 +53,10 @@ def draw_figures(groups: Sequence[Group], colours: Mapping[str, str], folder: Pa
     }
     pictures = []
     for name, (draw, panels, candidates) in figures.items():
-        if not panels:  # an earlier report's figure must not pass for this one's
-            for suffix in (".png", ".pdf"):
-                (folder / name).with_suffix(suffix).unlink(missing_ok=True)
+        if not panels:
             continue
         caption = _CAPTIONS[name]
         if (drawn := sum(len(panel.lines) for panel in panels)) < len(candidates):
             caption += _PARTIAL.format(drawn, len(candidates))
-        pictures.append(
-            Picture(name.replace("_", " ").capitalize(), caption, save(draw(panels), folder / name))
-        )
+        pictures.append(picture(name, name.replace("_", " ").capitalize(), caption, draw(panels)))
     return pictures

@@ -1,11 +1,9 @@
 """How every figure looks, and how it is saved."""
 
-import io
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -13,9 +11,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from longlag.files import replacing
-
-DPI = 200
 GREY = "#666666"
 # Okabe and Ito's colours, then Paul Tol's muted ones: both sets are made for colour-blind readers.
 PALETTE = (
@@ -105,17 +100,3 @@ def log_y(axes: Axes, ticks: int = 6) -> None:
     axes.yaxis.set_major_locator(LogLocator(numticks=ticks))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_locator(NullLocator())
-
-
-def save(figure: Figure, stem: Path | None = None) -> bytes:
-    """The figure as PNG. With `stem`, a path without a suffix, it is also written as PNG and as PDF."""
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})
-    if stem is not None:
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        paper = io.BytesIO()
-        figure.savefig(paper, format="pdf", dpi=DPI, metadata={"CreationDate": None})
-        for suffix, content in (("png", buffer), ("pdf", paper)):
-            with replacing(Path(f"{stem}.{suffix}")) as partial:
-                partial.write_bytes(content.getvalue())
-    return buffer.getvalue()

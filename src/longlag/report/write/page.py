@@ -1,33 +1,12 @@
 """Pages that are one file and open without a network."""
 
-import base64
-import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
-from longlag.files import replacing
 
-
-class Picture(NamedTuple):
-    """A figure on a page."""
-
-    title: str
-    caption: str
-    png: bytes
-
-    @property
-    def source(self) -> str:
-        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
-
-    @property
-    def width(self) -> int:
-        """The width in pixels, from the PNG's header."""
-        return int(struct.unpack(">I", self.png[16:20])[0])
-
-
-def write_page(path: Path, template: str, **values: Any) -> None:
+def render_page(template: str, **values: Any) -> bytes:
     """Fill a template of this package, which extends `base.html`. Every value is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -36,6 +15,4 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    text = environment.get_template(template).render(values)
-    with replacing(path) as partial:
-        partial.write_text(text, "utf-8", "backslashreplace")
+    return environment.get_template(template).render(values).encode("utf-8", "backslashreplace")

@@ -11,7 +11,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from longlag.report.text import clipped
-from longlag.report.write.page import write_page
+from longlag.report.write.folder import write_files
+from longlag.report.write.page import render_page
+from longlag.report.write.table import as_csv
 
 SHOWN = 20
 
@@ -41,11 +43,19 @@ class Reading(NamedTuple):
         return sum(shares[: len(shares) // 2]) / (sum(shares) or 1)
 
 
-def write_shaded_page(path: Path, name: str, readings: Sequence[Reading], total: int) -> None:
-    """Each text with the runs' readings one above the other. The file has `total` texts."""
-    ordered = sorted(readings, key=lambda reading: reading.number)
-    texts = [list(group) for _, group in groupby(ordered, lambda reading: reading.number)]
-    write_page(path, "predictions.html", title=f"Predictions for {name}", texts=texts, total=total)
+def write_predictions(
+    folder: Path, name: str, rows: Sequence[dict[str, Any]], readings: Sequence[Reading], total: int
+) -> list[Path]:
+    """Write the answers to file `name`, which has `total` examples, and a page if there are `readings`."""
+    files = {f"{name}.predictions.csv": as_csv(rows)}
+    if readings:
+        ordered = sorted(readings, key=lambda reading: reading.number)
+        texts = [list(group) for _, group in groupby(ordered, lambda reading: reading.number)]
+        files[f"{name}.predictions.html"] = render_page(
+            "predictions.html", title=f"Predictions for {name}", texts=texts, total=total
+        )
+    write_files(folder, files)
+    return [folder / name for name in files]
 
 
 def print_predictions(rows: Sequence[Mapping[str, Any]], files: Sequence[Path]) -> None:

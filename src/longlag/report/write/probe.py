@@ -1,5 +1,6 @@
 """The files that `longlag probe` writes: a page, its figures, and the numbers behind them."""
 
+import io
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -11,10 +12,11 @@ import pyarrow
 import pyarrow.parquet
 from matplotlib.figure import Figure
 
-from longlag.errors import LonglagError
 from longlag.report.draw import probe as draw
-from longlag.report.draw.style import save, styled
-from longlag.report.write.page import Picture, write_page
+from longlag.report.draw.picture import picture
+from longlag.report.draw.style import styled
+from longlag.report.write.folder import write_files
+from longlag.report.write.page import render_page
 
 
 class GateSummary(NamedTuple):
@@ -41,18 +43,18 @@ class Findings(NamedTuple):
 @styled()
 def write_probe(findings: Findings, out: Path) -> Path:
     """Write probe.html, each figure as PNG and PDF, scalars.json and curves.parquet. Gives the page."""
-    page = out / "probe.html"
-    try:
-        pictures = [
-            Picture(title, text, save(figure, out / name)) for name, title, text, figure in _figures(findings)
-        ]
-        scalars = {key: value if math.isfinite(value) else None for key, value in findings.scalars.items()}
-        (out / "scalars.json").write_text(json.dumps(scalars, indent=2), "utf-8")
-        pyarrow.parquet.write_table(_table(findings), out / "curves.parquet")
-        write_page(page, "probe.html", title=findings.title, pictures=pictures, scalars=findings.scalars)
-    except OSError as error:
-        raise LonglagError(f"Cannot write to {out}: {error.strerror}. Choose another with --out.") from error
-    return page
+    pictures = [picture(*figure) for figure in _figures(findings)]
+    scalars = {key: value if math.isfinite(value) else None for key, value in findings.scalars.items()}
+    curves = io.BytesIO()
+    pyarrow.parquet.write_table(_table(findings), curves)
+    files = {name: content for drawn in pictures for name, content in drawn.files.items()}
+    files["scalars.json"] = json.dumps(scalars, indent=2).encode()
+    files["curves.parquet"] = curves.getvalue()
+    files["probe.html"] = render_page(
+        "probe.html", title=findings.title, pictures=pictures, scalars=findings.scalars
+    )
+    write_files(out, files)
+    return out / "probe.html"
 
 
 def _figures(findings: Findings) -> Iterator[tuple[str, str, str, Figure]]:
@@ -105,7 +107,8 @@ def _figures(findings: Findings) -> Iterator[tuple[str, str, str, Figure]]:
         yield (
             "inputs",
             "Which inputs the loss depends on",
-            "A model that has solved its task has peaks at the steps that matter.",
+            "The norm of the loss's gradient at each input. It shows which inputs could change the answer, "
+            "and that includes those which the model rightly ignores, such as a step that could be marked.",
             draw.inputs(
                 findings.curves["inputs/gradient"], findings.sample_gradient, findings.sample_relevant
             ),

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from longlag.errors import LonglagError, unknown
-from longlag.files import replacing
 from longlag.report.analyse.configs import CELL, TASK, Config, as_typed, group_by, is_unused_size
 from longlag.report.analyse.findings import findings
 from longlag.report.analyse.groups import Group, group_runs, varying
 from longlag.report.analyse.summary import summarise
-from longlag.report.draw.figures import draw_figures
+from longlag.report.draw.figures import NAMES, draw_figures
 from longlag.report.draw.style import cell_colours
 from longlag.report.read.runs import Places, Run, paths_of, read_runs
 from longlag.report.text import counted, listed, number, printable
-from longlag.report.write.page import write_page
-from longlag.report.write.table import BEST_MARK, display_table, write_csv
+from longlag.report.write.folder import write_files
+from longlag.report.write.page import render_page
+from longlag.report.write.table import BEST_MARK, as_csv, display_table
 from longlag.report.write.terminal import print_report
 
 
@@ -35,28 +35,25 @@ def write_report(dirs: Places, out: str | Path | None = None, where: str | Seque
     out = Path(out or folders[0]).expanduser()
     page = out / "report.html"
     scope = f"{counted(sum(len(group.runs) for group in groups), 'run')} in {counted(len(groups), 'group')}"
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with replacing(out / "summary.csv") as partial:
-            write_csv(partial, rows)
-        write_page(
-            page,
-            "report.html",
-            title=printable(f"{listed(list(colours))} on {listed(sorted({group.task for group in groups}))}"),
-            scope=" ".join([scope, *(f"with {condition}" for condition in where)]),
-            findings=found,
-            table=display_table(rows),
-            swatches=[colours[group.cell] for group in groups],
-            best_mark=BEST_MARK if any(group.best_lr for group in groups) else None,
-            notes=notes,
-            pictures=draw_figures(groups, colours, out / "figures"),
-            settings=_settings(groups),
-            runs=[_listing(group, run) for group in groups for run in group.runs],
-        )
-    except OSError as error:
-        raise LonglagError(
-            f"Cannot write the report in {out}: {error.strerror or error}. Choose another place with --out."
-        ) from error
+    pictures = draw_figures(groups, colours)
+    # An earlier report's figure must not pass for this one's.
+    files: dict[str, bytes | None] = {f"figures/{n}.{kind}": None for n in NAMES for kind in ("png", "pdf")}
+    files |= {f"figures/{name}": content for drawn in pictures for name, content in drawn.files.items()}
+    files["summary.csv"] = as_csv(rows)
+    files[page.name] = render_page(
+        "report.html",
+        title=printable(f"{listed(list(colours))} on {listed(sorted({group.task for group in groups}))}"),
+        scope=" ".join([scope, *(f"with {condition}" for condition in where)]),
+        findings=found,
+        table=display_table(rows),
+        swatches=[colours[group.cell] for group in groups],
+        best_mark=BEST_MARK if any(group.best_lr for group in groups) else None,
+        notes=notes,
+        pictures=pictures,
+        settings=_settings(groups),
+        runs=[_listing(group, run) for group in groups for run in group.runs],
+    )
+    write_files(out, files)
     print_report(rows, found, notes, f"Report of {scope}: {page}")
     return page
 

@@ -1,10 +1,10 @@
 """The summary as a table for readers, and as a CSV for programs."""
 
 import csv
+import io
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from longlag.report.read.runs import OUTCOMES
@@ -23,11 +23,12 @@ def display_table(rows: Sequence[Row], brief: bool = False) -> tuple[list[str], 
     return headings, [[row[heading] for heading in headings] for row in cells]
 
 
-def write_csv(path: Path, rows: Sequence[Row]) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_as_text, rows[0]))
-        writer.writerows(map(_as_text, row.values()) for row in rows)
+def as_csv(rows: Sequence[Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, rows[0]))
+    writer.writerows(map(_as_text, row.values()) for row in rows)
+    return text.getvalue().encode("utf-8", "backslashreplace")
 
 
 def _as_text(value: Any) -> Any:
