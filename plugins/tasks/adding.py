@@ -68,7 +68,7 @@ class MarkedPair(Regression, Generated):
         """The chance that a value is replaced by `neutral`."""
         if self.variant != "hochreiter":
             return 0.0
-        return float(np.mean(0.1 + 0.9 / (np.arange(self.min_length, self.length + 1) // 2 - 2)))
+        return 0.1 + 0.9 / (self.length // 2 - 2)
 
 
 @register_task("adding")

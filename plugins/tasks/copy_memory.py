@@ -4,8 +4,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from longlag import Batch, Classification, register_task
-from longlag.data import Generated
+from longlag import Batch, Classification, Shortcut, register_task
+from longlag.data import Generated, guess_by_counts
 
 
 @register_task("copy")
@@ -38,13 +38,18 @@ class Copy(Classification, Generated):
         inputs[:, : self.items] = targets[:, -self.items :] = pattern
         inputs[:, -self.items - 1] = self.symbols + 1
         relevant[:, : self.items] = True
-        return Batch.of(inputs, targets, None, np.ones(shape, bool), relevant)
+        return Batch.at_each_step(inputs, targets, relevant=relevant)
 
     def judged(self, batch: Batch) -> Tensor:
         return batch.targets != 0
 
     def baseline(self) -> float:
-        return self.items * math.log(self.symbols) / ((self.min_length + self.length) / 2 + 2 * self.items)
+        return self.items * math.log(self.symbols) / (self.length + 2 * self.items)
 
     def baseline_metrics(self) -> dict[str, float]:
         return {"accuracy": 1 / self.symbols}
+
+    def shortcut(self) -> Shortcut:
+        scores = guess_by_counts(self.items, self.symbols)
+        scores["loss"] *= self.items / (self.length + 2 * self.items)
+        return Shortcut("the symbols without their order", scores)

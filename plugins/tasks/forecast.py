@@ -1,4 +1,5 @@
 import hashlib
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,13 @@ class Forecast(Regression, Stored):
             rows = span.start + self.shuffled(np.broadcast_to(1, len(span)), seed, step)
         else:
             rows = np.array(span[step * self.batch_size : (step + 1) * self.batch_size])
+        return self._batch(rows)
+
+    def sample(self, split: Split, seed: int, count: int) -> Iterator[Batch]:
+        span = self.rows[split]
+        return map(self._batch, self.in_batches(span.start + self.spread(len(span), count * self.batch_size)))
+
+    def _batch(self, rows: np.ndarray) -> Batch:
         return Batch.at_end(self._windows(self._steps, rows - self.horizon), np.float32(self._changes(rows)))
 
     def evaluation_batches(self, split: Split) -> int:
@@ -130,6 +138,10 @@ class Forecast(Regression, Stored):
 
     def baseline_metrics(self) -> dict[str, float]:
         return {"mae": float(np.abs(self._changes(np.array(self.rows["test"]))).mean() * self._unit)}
+
+    def baseline_on(self, batches: Iterable[Batch]) -> dict[str, float]:
+        changes = torch.cat([batch.targets[:, -1] for batch in batches]).double()
+        return {"loss": changes.square().mean().item(), "mae": changes.abs().mean().item() * self._unit}
 
     def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
         """The forecast made at each row that ends a full window. The last ones lie beyond the table."""

@@ -1,5 +1,6 @@
 import hashlib
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -114,18 +115,25 @@ class LanguageModel(Classification, Stored):
         return (counts / counts.sum()).log()
 
     def baseline(self) -> float:
-        train, test = (self._symbols[split].astype(np.int64) for split in ("train", "test"))
-        pairs, counts = np.unique(train[:-1] * self.input_size + train[1:], return_counts=True)
-        asked = test[:-1] * self.input_size + test[1:]
-        at = np.searchsorted(pairs, asked).clip(max=len(pairs) - 1)
-        # One extra observation after each character, shared out by frequency, covers unseen pairs.
-        seen = counts[at] * (pairs[at] == asked) + self.output_bias().exp().numpy()[test[1:]]
-        return float(
-            -np.log(seen / (np.bincount(train[:-1], minlength=self.input_size)[test[:-1]] + 1)).mean()
-        )
+        test = self._symbols["test"].astype(np.int64)
+        return self._bigram_loss(test[:-1], test[1:])
 
     def baseline_metrics(self) -> dict[str, float]:
         return {"bits_per_character": self.baseline() / math.log(2)}
+
+    def baseline_on(self, batches: Iterable[Batch]) -> dict[str, float]:
+        before, after = np.hstack([[b.inputs[b.mask].numpy(), b.targets[b.mask].numpy()] for b in batches])
+        loss = self._bigram_loss(before, after)
+        return {"loss": loss, "bits_per_character": loss / math.log(2)}
+
+    def _bigram_loss(self, before: np.ndarray, after: np.ndarray) -> float:
+        train = self._symbols["train"].astype(np.int64)
+        pairs, counts = np.unique(train[:-1] * self.input_size + train[1:], return_counts=True)
+        asked = before * self.input_size + after
+        at = np.searchsorted(pairs, asked).clip(max=len(pairs) - 1)
+        # One extra observation after each character, shared out by frequency, covers unseen pairs.
+        seen = counts[at] * (pairs[at] == asked) + self.output_bias().exp().numpy()[after]
+        return float(-np.log(seen / (np.bincount(train[:-1], minlength=self.input_size)[before] + 1)).mean())
 
     def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
         """Each text's bits per character, and the character that is most likely to follow it."""

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from longlag import Batch, Classification, data, register_task
-from longlag.data import Generated
+from longlag import Batch, Classification, Shortcut, data, register_task
+from longlag.data import Generated, guess_by_cue
 
 
 @register_task("listops")
@@ -32,14 +32,16 @@ class ListOps(Classification, Generated):
         return Batch.at_end(tokens[:, : lengths.max()].astype(np.int64), values, lengths)
 
     @cached_property
-    def _frequencies(self) -> np.ndarray:
-        """The share of each answer in about 4,000 expressions, or fewer if they are very long."""
-        count = -(-min(4096, 2**23 // self.length) // self.batch_size)
-        values = np.concatenate([self.batch("test", 0, step).targets[:, 0] for step in range(count)])
-        return np.unique(values, return_counts=True)[1] / len(values)
+    def _roots_and_values(self) -> np.ndarray:
+        return np.hstack(
+            [[batch.inputs[:, 0].numpy(), batch.targets[:, 0].numpy()] for batch in self.test_sample()]
+        )
 
     def baseline(self) -> float:
-        return float(-self._frequencies @ np.log(self._frequencies))
+        return guess_by_cue(0, self._roots_and_values[1])["loss"]
 
     def baseline_metrics(self) -> dict[str, float]:
-        return {"accuracy": float(self._frequencies.max())}
+        return {"accuracy": guess_by_cue(0, self._roots_and_values[1])["accuracy"]}
+
+    def shortcut(self) -> Shortcut:
+        return Shortcut("the first token alone", guess_by_cue(*self._roots_and_values))

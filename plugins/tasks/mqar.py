@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from longlag import Batch, Classification, register_task
+from longlag import Batch, Classification, Shortcut, register_task
 from longlag.data import Generated
 
 
@@ -30,11 +30,8 @@ class AssociativeRecall(Classification, Generated):
 
     def generate(self, rng: np.random.Generator, length: int) -> Batch:
         shape, stored = (self.batch_size, length), 2 * self.pairs
-        # Draw i picks among those that are left, and then steps over the earlier picks.
         left = np.array([self.half - 1, self.input_size - self.half]) - np.arange(self.pairs)[:, None]
-        pairs = self.below(rng, left[..., None], self.pairs, 2, self.batch_size)
-        for i in reversed(range(self.pairs - 1)):
-            pairs[i + 1 :] += pairs[i + 1 :] >= pairs[i]
+        pairs = self.distinct(self.below(rng, left[..., None], self.pairs, 2, self.batch_size))
         keys, values = pairs[:, 0].T + 1, pairs[:, 1].T + self.half
 
         # The first arrivals of exponential clocks are a weighted draw without replacement.
@@ -57,3 +54,8 @@ class AssociativeRecall(Classification, Generated):
 
     def baseline_metrics(self) -> dict[str, float]:
         return {"accuracy": 1 / (self.input_size - self.half)}
+
+    def shortcut(self) -> Shortcut:
+        return Shortcut(
+            "the values without their keys", {"loss": math.log(self.pairs), "accuracy": 1 / self.pairs}
+        )

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,7 @@ class Music(Sequences):
     def collate(self, steps: Sequence[np.ndarray], examples: Sequence[Example]) -> Batch:
         inputs, lengths = self.pad([roll[:-1] for roll in steps])
         targets, _ = self.pad([roll[1:] for roll in steps])
-        mask = np.arange(inputs.shape[1]) < np.array([[len(roll) - 1] for roll in steps])
-        return Batch.of(inputs, targets, lengths, mask)
+        return Batch.at_each_step(inputs, targets, lengths)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(-1)
@@ -46,7 +45,13 @@ class Music(Sequences):
         return torch.tensor(self.fitted["frequencies"]).logit()
 
     def baseline(self) -> float:
-        played, steps = self._count(self.examples["test"])
+        return self._by_frequency(*self._count(self.examples["test"]))
+
+    def baseline_on(self, batches: Iterable[Batch]) -> dict[str, float]:
+        steps = torch.cat([batch.targets[batch.mask] for batch in batches])
+        return {"loss": self._by_frequency(steps.sum(0, dtype=torch.float64).numpy(), len(steps))}
+
+    def _by_frequency(self, played: np.ndarray, steps: int) -> float:
         p = np.array(self.fitted["frequencies"])
         return float(-(played @ np.log(p) + (steps - played) @ np.log1p(-p)) / steps)
 

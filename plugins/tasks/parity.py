@@ -21,7 +21,7 @@ class Parity(Classification, Generated):
 
     def baseline(self) -> float:
         # A single bit is its own parity, which takes no memory.
-        return math.log(2) * (1 - (self.min_length == 1) / self.length)
+        return math.log(2) * (self.length > 1)
 
     def baseline_metrics(self) -> dict[str, float]:
-        return {"accuracy": 0.5 + 0.5 * (self.min_length == 1) / self.length}
+        return {"accuracy": 0.5 if self.length > 1 else 1.0}

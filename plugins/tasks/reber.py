@@ -1,10 +1,12 @@
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from longlag import Batch, Classification, Split, register_task
+from longlag import Batch, Classification, Shortcut, Split, register_task
+from longlag.data import guess_by_cue
 
 B, T, P, S, X, V, E = range(7)
 DONE = 5
@@ -19,7 +21,7 @@ class EmbeddedReber(Classification):
     Only the second k needs a long memory. Each seed has `strings` training strings and as many test strings
     that are not among them. Validation is the paper's criterion: the training strings and as many unseen
     ones. A step is right when its legal symbols hold the top outputs. Strings have at least `length`
-    symbols: until then the walk avoids the exit. The paper's grammar is the default, 9.
+    symbols: until then the exit is not legal. The paper's grammar is the default, 9.
 
     Targets are `[batch, time, 2]`: the next symbol, and the other legal one (or the same again).
     """
@@ -60,9 +62,18 @@ class EmbeddedReber(Classification):
     def baseline(self) -> float:
         """The entropy of a symbol given only the one before, in the test strings of seed 0."""
         symbols = self._of_seed(0)["test"][..., 0]
-        pairs = (7 * symbols[:, :-1] + symbols[:, 1:])[symbols[:, 1:] >= 0]
-        counts = np.bincount(pairs, minlength=49).reshape(7, 7)
-        return float(-np.log(counts.flat[pairs] / counts.sum(1)[pairs // 7]).mean())
+        within = symbols[:, 1:] >= 0
+        return guess_by_cue(symbols[:, :-1][within], symbols[:, 1:][within])["loss"]
+
+    def shortcut(self) -> Shortcut:
+        targets = self._of_seed(0)["test"][:, 1:]
+        steps, choices = int((targets[..., 0] >= 0).sum()), int((targets[..., 0] != targets[..., 1]).sum())
+        scores = {
+            "loss": math.log(2) * (choices + self.strings) / steps,
+            "accuracy": 1 - self.strings / 2 / steps,
+            "sequence_accuracy": 0.5,
+        }
+        return Shortcut("the grammar with a guess at the second k", scores)
 
     def solved(self, metrics: Mapping[str, float]) -> bool:
         return metrics["sequence_accuracy"] == 1
@@ -70,9 +81,8 @@ class EmbeddedReber(Classification):
     def _batch(self, strings: np.ndarray, cut: int = 0) -> Batch:
         lengths = (strings[..., 0] >= 0).sum(1) - 1 - cut
         strings = strings[:, : lengths.max() + 1].clip(0).astype(np.int64)
-        steps = np.arange(lengths.max())
-        relevant = np.tile(steps == 1, (len(strings), 1))
-        return Batch.of(strings[:, :-1, 0], strings[:, 1:], lengths, steps < lengths[:, None], relevant)
+        relevant = np.tile(np.arange(lengths.max()) == 1, (len(strings), 1))
+        return Batch.at_each_step(strings[:, :-1, 0], strings[:, 1:], lengths, relevant)
 
     def _of_seed(self, seed: int) -> dict[Split, np.ndarray]:
         if seed not in self._sets:
@@ -92,9 +102,11 @@ class EmbeddedReber(Classification):
         columns: list[np.ndarray] = []
         while (walking := state != DONE).any():
             here, coin = state % DONE, rng.integers(2, size=self.strings)
+            other = 1 - coin
             if len(columns) + 7 < self.length:
-                coin[GOES_TO[here, coin] == DONE] = 0
-            columns.append(np.where(walking, [EMITS[here, coin], EMITS[here, 1 - coin]], -1).astype(np.int8))
+                barred = GOES_TO[here, 1] == DONE
+                coin[barred] = other[barred] = 0
+            columns.append(np.where(walking, [EMITS[here, coin], EMITS[here, other]], -1).astype(np.int8))
             state = np.where(walking, GOES_TO[here, coin], DONE)
         frames = {k: np.array([[B, k, B, E, k, E], [B, T + P - k, B, E, k, E]], np.int8).T for k in (T, P)}
         return [

@@ -3,8 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from longlag import Batch, Classification, register_task
-from longlag.data import Generated
+from longlag import Batch, Classification, Shortcut, register_task
+from longlag.data import Generated, guess_by_counts
 
 
 @register_task("selective_copy")
@@ -41,3 +41,6 @@ class SelectiveCopy(Classification, Generated):
 
     def baseline_metrics(self) -> dict[str, float]:
         return {"accuracy": 1 / self.symbols}
+
+    def shortcut(self) -> Shortcut:
+        return Shortcut("the symbols without their order", guess_by_counts(self.items, self.symbols))

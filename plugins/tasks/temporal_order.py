@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from longlag import Batch, Classification, register_task
+from longlag import Batch, Classification, Shortcut, register_task
 from longlag.data import Generated
 
 X, START, END = 4, 6, 7  # 0 to 3 are distractors, and Y is 5
@@ -59,6 +59,16 @@ class TemporalOrder(Classification, Generated):
 
     def baseline_metrics(self) -> dict[str, float]:
         return {"accuracy": 0.0 if self.tolerance else 1 / self.output_size}
+
+    def shortcut(self) -> Shortcut:
+        orders = np.array([math.comb(self.symbols, ys) for ys in range(self.symbols + 1)])
+        # One order is guessed for each count of Ys. Within a tolerance, only all X or all Y is right.
+        right = 2 if self.tolerance else len(orders)
+        scores = {
+            "loss": float(orders @ np.log(orders)) / self.output_size,
+            "accuracy": right / self.output_size,
+        }
+        return Shortcut("the symbols without their order", scores)
 
     def solved(self, metrics: Mapping[str, float]) -> bool | None:
         return super().solved(metrics) and (self.variant != "hochreiter" or metrics["error"] < 0.1)

@@ -27,5 +27,6 @@ from .report import load_runs as load_runs
 from .task import MAX_LENGTH as MAX_LENGTH
 from .task import Batch as Batch
 from .task import Forward as Forward
+from .task import Shortcut as Shortcut
 from .task import Split as Split
 from .task import Task as Task

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, get_args
@@ -53,6 +53,26 @@ class Batch(NamedTuple):
         mask[(..., -1) if lengths is None else (np.arange(batch), np.asarray(lengths) - 1)] = True
         targets = _tensor(targets[:, None]).expand(batch, time, *targets.shape[1:])
         return cls.of(inputs, targets, lengths, mask, relevant)
+
+    @classmethod
+    def at_each_step(cls, inputs: Any, targets: Any, lengths: Any = None, relevant: Any = None) -> "Batch":
+        """A batch scored at every step within `lengths`. Targets are `[batch, time, ...]`."""
+        batch, time = inputs.shape[:2]
+        mask = (
+            np.ones((batch, time), bool)
+            if lengths is None
+            else np.arange(time) < np.asarray(lengths)[:, None]
+        )
+        return cls.of(inputs, targets, lengths, mask, relevant)
+
+
+class Shortcut(NamedTuple):
+    """A rule that beats chance without doing what the task is meant to test."""
+
+    name: str
+    """What the rule goes by, such as "the first token alone"."""
+    scores: dict[str, float]
+    """Its test `loss` and metrics, by name."""
 
 
 def _tensor(part: Any) -> Any:
@@ -113,6 +133,13 @@ class Task(ABC):
         """How many batches make up the `val` or `test` split."""
         return -(-self.evaluation_size // self.batch_size)
 
+    def sample(self, split: Split, seed: int, count: int) -> Iterator[Batch]:
+        """At most `count` batches that stand for the whole `val` or `test` split."""
+        steps = self.spread(self.evaluation_batches(split), count)
+        if len(steps) and self.evaluation_batches(split) > 1 and self.batch(split, seed, 1).continues:
+            steps = np.arange(len(steps))  # each of these batches needs the state that the one before left
+        return (self.batch(split, seed, step) for step in steps.tolist())
+
     def epoch_batches(self) -> int | None:
         """How many batches pass once over the training data; None if it never repeats."""
         return None
@@ -144,6 +171,14 @@ class Task(ABC):
     def baseline_metrics(self) -> dict[str, float]:
         """That model's test metrics by name, where they are known."""
         return {}
+
+    def baseline_on(self, batches: Iterable[Batch]) -> dict[str, float] | None:
+        """That model's `loss` and metrics on just these batches, if the task can tell."""
+        return None
+
+    def shortcut(self) -> Shortcut | None:
+        """The best known way to beat the baseline without learning the task, to be shown beside it."""
+        return None
 
     def solved(self, metrics: Mapping[str, float]) -> bool | None:
         """Whether validation results (`loss` and each metric by name) solve the task; None if none can."""
@@ -196,6 +231,17 @@ class Task(ABC):
         """A private random stream for one batch, unrelated to that of any other split, seed or step."""
         seeding: Any = _Hashed(f"{split} {seed} {step}")
         return np.random.Generator(np.random.PCG64(seeding))
+
+    @staticmethod
+    def spread(size: int, count: int) -> np.ndarray:
+        """At most `count` indices below `size`, one from each of as many equal stretches.
+
+        The place within a stretch is random but fixed: an even stride could fall in step with the data.
+        """
+        if count >= size:
+            return np.arange(size)
+        edges = np.arange(count + 1) * size // max(count, 1)
+        return Task.rng("val", 0, 0).integers(edges[:-1], edges[1:])
 
     @staticmethod
     def in_range(option: str, value: int, low: int, high: int = MAX_LENGTH) -> int:

@@ -165,13 +165,15 @@ GRAPH = {
 }
 
 
-def legal_after(prefix):
+def legal_after(prefix, length):
     if len(prefix) < 3:
         return {"T", "P"} if len(prefix) == 1 else {"B"}
     state, rest = 1, prefix[3:]
     while rest and state != 6:
         state, rest = GRAPH[state][rest[0]], rest[1:]
-    return set(GRAPH[state]) if state != 6 else {f"E{prefix[1]}E"[len(rest)]}
+    if state == 6:
+        return {f"E{prefix[1]}E"[len(rest)]}
+    return {symbol for symbol, to in GRAPH[state].items() if to != 6 or len(f"{prefix}{symbol}EkE") >= length}
 
 
 @pytest.mark.parametrize("length", [9, 30])
@@ -184,7 +186,7 @@ def test_reber(length):
             assert re.fullmatch("B([TP])B.*E\\1E", text)
             for t, pair in enumerate(targets, 1):
                 assert "BTPSXVE"[pair[0]] == text[t]
-                assert {"BTPSXVE"[symbol] for symbol in pair} == legal_after(text[:t])
+                assert {"BTPSXVE"[symbol] for symbol in pair} == legal_after(text[:t], length)
             found[split].append(text)
     assert min(map(len, found["train"])) == length
     assert set(found["train"]) <= set(found["val"][64:])

@@ -1,4 +1,8 @@
+from .arithmetic import draw_bracketed as draw_bracketed
+from .arithmetic import draw_flat as draw_flat
 from .bases.generated import Generated as Generated
+from .bases.guesses import guess_by_counts as guess_by_counts
+from .bases.guesses import guess_by_cue as guess_by_cue
 from .bases.labelled import Labelled as Labelled
 from .bases.scale import Scale as Scale
 from .bases.stored import Sequences as Sequences

@@ -15,9 +15,10 @@ MAX_BATCH_STEPS = 256_000_000
 class Generated(Task):
     """Fresh sequences in every batch.
 
-    With `min_length`, each batch draws its length between that and `length`. Validation and test are
-    `evaluation_size` fixed sequences each, rounded up to whole batches. The task is solved when the share
-    of wrong ones is at most `max_error_rate`. One that reports no accuracy has no criterion.
+    With `min_length`, each training batch draws its length between that and `length`. Validation and test
+    are `evaluation_size` fixed sequences each, always of `length`, rounded up to whole batches. The task is
+    solved when the share of wrong ones is at most `max_error_rate`. One that reports no accuracy has no
+    criterion.
     """
 
     default_error_rate = 0.01
@@ -51,7 +52,7 @@ class Generated(Task):
 
     def batch(self, split: Split, seed: int, step: int) -> Batch:
         rng = self.rng(split, seed, step)
-        fixed = self.min_length == self.length
+        fixed = split != "train" or self.min_length == self.length
         return self.generate(
             rng, self.length if fixed else int(rng.integers(self.min_length, self.length + 1))
         )
@@ -61,8 +62,18 @@ class Generated(Task):
         """Uniform integers from 0 to `high` less 1. For a small batch, `rng.integers` takes twice as long."""
         return (rng.random(shape) * high).astype(np.int64)
 
-    def probe_batch(self, seed: int) -> Batch:
-        return self.generate(self.rng("val", seed, 0), self.length)
+    @staticmethod
+    def distinct(draws: np.ndarray) -> np.ndarray:
+        """Draws without replacement along axis 0, made in place from `draws[i]` uniform below n - i."""
+        # Draw i picks among those that are left, and then steps over the earlier picks.
+        for i in reversed(range(len(draws) - 1)):
+            draws[i + 1 :] += draws[i + 1 :] >= draws[i]
+        return draws
+
+    def test_sample(self, sequences: int = 4096) -> list[Batch]:
+        """Test batches from which to estimate a baseline. Very long sequences are fewer."""
+        count = -(-max(1, min(sequences, 2**23 // self.length)) // self.batch_size)
+        return [self.batch("test", 0, step) for step in range(count)]
 
     def solved(self, metrics: Mapping[str, float]) -> bool | None:
         accuracy = metrics.get("sequence_accuracy", metrics.get("accuracy"))

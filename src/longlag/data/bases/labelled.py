@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,13 +65,18 @@ class Labelled(Classification, Sequences):
         return (counts / counts.sum()).log()
 
     def baseline(self) -> float:
-        return -self.output_bias()[self._targets(self.examples["test"])].mean().item()
+        return self._by_frequency(self._targets(self.examples["test"]))["loss"]
 
     def baseline_metrics(self) -> dict[str, float]:
+        return {"accuracy": self._by_frequency(self._targets(self.examples["test"]))["accuracy"]}
+
+    def baseline_on(self, batches: Iterable[Batch]) -> dict[str, float]:
+        return self._by_frequency(np.concatenate([batch.targets[batch.mask] for batch in batches]))
+
+    def _by_frequency(self, targets: np.ndarray) -> dict[str, float]:
         return {
-            "accuracy": float(
-                (self._targets(self.examples["test"]) == np.argmax(self.fitted["counts"])).mean()
-            )
+            "loss": -self.output_bias()[targets].mean().item(),
+            "accuracy": float((targets == np.argmax(self.fitted["counts"])).mean()),
         }
 
     def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:

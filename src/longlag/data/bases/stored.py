@@ -101,6 +101,12 @@ class Sequences(Stored):
             return self._gather(split, self.shuffled(self._encoded[split][1], seed, step))
         return self._gather(split, self._by_length[split][step])
 
+    def sample(self, split: Split, seed: int, count: int) -> Iterator[Batch]:
+        # A batch holds one length, and length may go with the class, so the sample is one of sequences.
+        order = np.concatenate(self._by_length[split])
+        chosen = order[self.spread(len(order), count * self.batch_size)]
+        return (self._gather(split, part) for part in self.in_batches(chosen))
+
     def probe_batch(self, seed: int) -> Batch:
         order = self.rng("val", seed, 0).permutation(len(self.examples["val"]))
         return self._gather("val", order[: self.batch_size])
