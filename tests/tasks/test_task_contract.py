@@ -26,6 +26,12 @@ GENERATED = [
     ("mqar", {"vocabulary": 16}),
     ("listops", {}),
     ("reber", {}),
+    ("group_words", {"group": "A5"}),
+    ("modular_arithmetic", {}),
+    ("modular_arithmetic", {"brackets": True}),
+    ("cycle_navigation", {}),
+    ("noisy_recall", {}),
+    ("fuzzy_recall", {}),
 ]
 
 
