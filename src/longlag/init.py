@@ -57,3 +57,8 @@ def lstm_bias_(bias: Tensor, forget_bias: float, chrono: int | None) -> None:
     b_f.copy_(keep_bias(len(b_f), forget_bias, chrono))
     if chrono is not None:
         b_i.copy_(-b_f)
+
+
+def step_size_bias(count: int) -> Tensor:
+    """Biases, `[count]`, whose softplus is log-uniform in [0.001, 0.1]: Mamba's first step sizes."""
+    return torch.empty(count).uniform_(math.log(0.001), math.log(0.1)).exp().expm1().log()

@@ -118,6 +118,9 @@ def slstm(w, x, h, c, n, m):
 
 EQUATIONS = [rnn, lstm, gru, gru_torch, lstm_1997, lstm_peephole, lstm_layernorm, janet, indrnn, cornn, lem]
 EQUATIONS += [mingru, lru, slstm]
+# These are in test_published.py.
+PUBLISHED = {"deltanet", "gated_deltanet", "deltaproduct", "gla", "mamba", "mamba2", "mlstm", "rglru", "lmu"}
+PUBLISHED |= {"exprnn"}
 OPTIONS = {
     "janet": {"beta": 0.7},
     "indrnn": {"bound": 0.4},
@@ -149,7 +152,7 @@ def test_every_stock_cell_has_its_equations_here():
     stock = {
         name for name, plugin in cells.all().items() if plugin.cls.__module__.startswith("longlag.plugins")
     }
-    assert stock == {equations.__name__ for equations in EQUATIONS} | {"module"}
+    assert stock == {equations.__name__ for equations in EQUATIONS} | PUBLISHED | {"module"}
 
 
 @pytest.mark.parametrize("scale", [-300.0, 300.0])
