@@ -1,5 +1,7 @@
 """`longlag check` on sound cells, and on planted faults whose line is marked."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -76,6 +78,8 @@ FAULTS = [
     ("determinism", "step", "h = nn.functional.dropout(h, 0.3)"),
     ("determinism", "step", "drive = drive * (random.random() if self.training else 1)"),
     ("determinism", "step", "drive = drive / (1 + next(CLOCK))"),
+    ("determinism", "initial", "return (self.input.bias.new_full((batch_size, 32), random.random()),)"),
+    ("shapes", "initial", "return (torch.randn_like(self.input.bias)[None],)"),
     ("chunks", "step", "self.t += 1; drive = drive / self.t"),
     ("chunks", "step", "self.input.weight.data.mul_(0.9)"),
     ("samples", "step", "centre = drive.mean(0)\n        drive = drive - centre"),
@@ -146,8 +150,33 @@ def test_a_lambda_on_self_and_normalised_weights_are_no_faults(wrap):
 
 
 def test_a_cell_that_trains_eagerly_is_not_called_fused():
+    def step(self, x, state):
+        h = state[0] + self.input(x)
+        return (h.sort(dim=1).values if self.training else h,)
+
     with pytest.raises(LonglagError, match="cannot run fused"):
-        longlag.check_cell(Tanh, fused=True, dropout=0.5)
+        longlag.check_cell(type("Sorting", (Tanh,), {"step": step}), fused=True)
+
+
+def test_a_surrogate_gradient_passes_with_its_line_named(plant, capsys):
+    code = "h = (drive > 0).float() + drive.sigmoid() - drive.sigmoid().detach()"
+    assert cli.main(["check", str(plant(step=code)), "--eager"]) == 0
+    assert re.search(rf"surrogate gradient.*\n.*\n +{re.escape(code)}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("build", "wide"),
+    [("pass", r"ok, [\d.]+x as fast as eager at width 256"), ("assert input_size == 3", "not timed")],
+)
+def test_a_cell_is_timed_at_two_widths(plant, capsys, monkeypatch, build, wide):
+    run = longlag.Recurrent.forward
+    monkeypatch.setattr(
+        longlag.Recurrent,
+        "forward",
+        lambda layer, *given: run(longlag.Recurrent(layer.cell, "eager"), *given),
+    )
+    assert cli.main(["check", str(plant(build=build))]) == 0
+    assert re.search(rf"fused +ok, .* at width 32 .*\n  fused, wide +{wide}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

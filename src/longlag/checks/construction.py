@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from longlag.cell import Cell, check_state_names, describe
-from longlag.checks.contract import Fault
-from longlag.checks.lines import Line, Trace
+from longlag.checks.lines import Line, LineLog
+from longlag.checks.trials import Fault
 
 _METHODS = {"step": ("x", "state"), "output": ("x", "state"), "initial_state": ("batch_size",)}
 
@@ -62,4 +62,4 @@ def _assignment(make: Callable[[], Cell], module: nn.Module, name: str) -> Line 
         own = [value for value in variables.values() if type(value) is type(module)]
         return any(name in vars(value) or name in vars(value).get("_buffers", ()) for value in own)
 
-    return Trace(make, nn.Module(), until=has).reached
+    return LineLog(make, nn.Module(), until=has).reached

@@ -33,7 +33,7 @@ class Value(NamedTuple):
     in_place: bool
 
 
-class Trace:
+class LineLog:
     """What the author's lines did during `run()`.
 
     `values` are in order of appearance. `returns` has the line at which each function last returned, and
@@ -105,9 +105,9 @@ class Trace:
         ]
 
 
-def first_where(traces: Iterable[Trace], faulty: Callable[..., bool]) -> Line | None:
-    """The first line at which the traces part ways, or at which their values, side by side, are `faulty`."""
-    for values in zip(*(trace.values for trace in traces), strict=False):
+def first_where(logs: Iterable[LineLog], faulty: Callable[..., bool]) -> Line | None:
+    """The first line at which the logs part ways, or at which their values, side by side, are `faulty`."""
+    for values in zip(*(log.values for log in logs), strict=False):
         if len({value.line for value in values}) > 1 or faulty(*(value.tensor for value in values)):
             return values[0].line
     return None

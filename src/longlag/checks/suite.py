@@ -9,9 +9,10 @@ import torch
 
 from longlag.cell import Cell
 from longlag.checks.construction import constructed
-from longlag.checks.contract import CONTRACT, Fault
+from longlag.checks.contract import CONTRACT, shapes
 from longlag.checks.engines import compare_engines
 from longlag.checks.lines import raised_at
+from longlag.checks.trials import DoubleCasts, Fault, to_double
 from longlag.errors import LonglagError
 from longlag.flow.isolation import copied, isolated
 from longlag.registry import cells
@@ -49,12 +50,20 @@ def build(make: Callable[[], Cell]) -> Cell:
         return constructed(make).eval()
 
 
-def passed_checks(cell: Cell) -> Iterator[str]:
-    """The name of each check as it passes. The first one that fails raises."""
+def check_shapes(cell: Cell) -> None:
+    """Raise unless the cell runs in the precision in which it was built."""
+    with _checking("shapes"):
+        shapes(copied(cell))
+
+
+def passed_checks(cell: Cell) -> Iterator[tuple[str, str | None]]:
+    """The name of each check as it passes, with any note. The first one that fails raises."""
+    check_shapes(cell)
+    # Double precision tells a small fault from rounding.
     for check in CONTRACT:
-        with _checking(check.__name__):
-            check(copied(cell).double())
-        yield check.__name__
+        with _checking(check.__name__), DoubleCasts():
+            note = check(to_double(copied(cell)))
+        yield check.__name__, note
 
 
 def why_not_fused(cell: Cell) -> str | None:

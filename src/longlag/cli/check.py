@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from longlag.registry import Plugin
 
 LAGS = (0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+# A kernel that wins at a toy size may lose, or be refused, at the width of a real model.
+WIDE = 256
 
 
 def main(argv: list[str]) -> int:
@@ -36,11 +39,12 @@ def main(argv: list[str]) -> int:
         print(f"{plugin.name} ({plugin.file})")
         cell = suite.build(partial(plugin.build, arguments.input_size, arguments.hidden_size, **options))
         print(f"  {'building':<12} ok", flush=True)
-        for name in suite.passed_checks(cell):
-            print(f"  {name:<12} ok", flush=True)
+        for name, note in suite.passed_checks(cell):
+            print(f"  {name:<12} {note or 'ok'}", flush=True)
         if not arguments.eager:
-            reason = suite.why_not_fused(cell)
-            print(f"  {'fused':<12} " + (f"no, it runs eager. {reason}" if reason else f"ok, {_speed(cell)}"))
+            print(f"  {'fused':<12} {_speed(cell)}", flush=True)
+            if arguments.hidden_size < WIDE:
+                print(f"  {'fused, wide':<12} {_wide_speed(partial(plugin.build, **options))}", flush=True)
         _print_profile(cell)
     return 0
 
@@ -76,12 +80,28 @@ def _plugins(name_or_file: str) -> list["Plugin[Cell]"]:
 
 def _speed(cell: "Cell") -> str:
     from longlag.checks.engines import TIMED_BATCH, TIMED_LENGTH, seconds
+    from longlag.checks.suite import why_not_fused
 
+    if reason := why_not_fused(cell):
+        return f"no, at width {cell.hidden_size} it runs eager. {reason}"
     taken = seconds(cell)
     return (
-        f"{taken['eager'] / taken['fused']:.1f}x as fast as eager ({taken['fused'] * 1e3:.1f} ms against "
-        f"{taken['eager'] * 1e3:.1f} ms, forward and backward, batch {TIMED_BATCH}, length {TIMED_LENGTH})"
+        f"ok, {taken['eager'] / taken['fused']:.1f}x as fast as eager at width {cell.hidden_size} "
+        f"({taken['fused'] * 1e3:.1f} ms against {taken['eager'] * 1e3:.1f} ms, forward and backward, "
+        f"batch {TIMED_BATCH}, length {TIMED_LENGTH})"
     )
+
+
+def _wide_speed(make: Callable[[int, int], "Cell"]) -> str:
+    from longlag.checks import suite
+
+    # Options that suit the given sizes, such as three heads, need not suit these.
+    try:
+        cell = suite.build(partial(make, WIDE, WIDE))
+        suite.check_shapes(cell)
+    except LonglagError as error:
+        return f"not timed: the cell does not take {WIDE} inputs and {WIDE} units. {error.__cause__}"
+    return _speed(cell)
 
 
 def _print_profile(cell: "Cell") -> None:
