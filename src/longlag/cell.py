@@ -50,6 +50,9 @@ class Cell(nn.Module, ABC):
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         return tuple(like.new_zeros(batch_size, self.hidden_size) for _ in self.state_names)
 
+    def init_for_layer(self, index: int, count: int) -> None:
+        """Called once, without gradients, when a run makes this cell layer `index` of `count`."""
+
     def after_update(self) -> None:
         """Called after each optimizer step, without gradients, to put weights back within bounds."""
 
