@@ -23,7 +23,7 @@ def _ctrl_c_is_heard():
 @pytest.fixture
 def add_plugin(tmp_path, monkeypatch):
     """Work in an empty directory, with a function that writes ./plugins/NAME.py for this test alone."""
-    from longlag.registry import cells, tasks
+    from longlag.registry import blocks, cells, tasks
 
     monkeypatch.chdir(tmp_path)
 
@@ -34,7 +34,7 @@ def add_plugin(tmp_path, monkeypatch):
         return path
 
     yield add
-    for registry in (cells, tasks):
+    for registry in (blocks, cells, tasks):
         for name, plugin in list(registry._plugins.items()):
             if plugin.file and plugin.file.is_relative_to(tmp_path.resolve()):
                 del registry._plugins[name]

@@ -143,7 +143,9 @@ ODD = {
 
 
 STOCK = [
-    name for name, plugin in registry.cells.all().items() if plugin.cls.__module__.startswith("longlag.")
+    name
+    for name, plugin in registry.cells.all().items()
+    if plugin.cls.__module__.startswith("longlag.") and name != "attention"
 ]
 
 

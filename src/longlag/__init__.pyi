@@ -1,4 +1,5 @@
 from . import init as init
+from . import parts as parts
 from .cell import Cell as Cell
 from .cell import State as State
 from .checks.suite import check_cell as check_cell
@@ -13,14 +14,18 @@ from .flow.profile import lag_profile as lag_profile
 from .flow.regulariser import pascanu as pascanu
 from .flow.weights import truncation as truncation
 from .flow.weights import weight_gradient as weight_gradient
+from .models.block import Block as Block
+from .models.block import Mix as Mix
 from .models.convert import from_torch as from_torch
 from .models.layers import Recurrent as Recurrent
 from .models.layers import Stack as Stack
+from .models.mixer import Mixer as Mixer
 from .objectives import Averaged as Averaged
 from .objectives import Classification as Classification
 from .objectives import Regression as Regression
 from .registry import make_cell as make_cell
 from .registry import make_task as make_task
+from .registry import register_block as register_block
 from .registry import register_cell as register_cell
 from .registry import register_task as register_task
 from .report import load_runs as load_runs

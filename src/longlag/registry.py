@@ -1,7 +1,8 @@
-"""Cells and tasks by name."""
+"""Cells, blocks and tasks by name."""
 
 import hashlib
 import inspect
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Any, Generic, TypeVar
 from longlag.cell import Cell
 from longlag.discovery import discover
 from longlag.errors import LonglagError, unknown
+from longlag.models.block import Block
+from longlag.models.mixer import Mixer
 from longlag.options import checked_options, declared_options
 from longlag.task import Task
 
@@ -37,10 +40,11 @@ class Plugin(Generic[T]):
 class Registry(Generic[T]):
     """The plugins of one kind, whose constructors take `sizes` leading arguments that are not options."""
 
-    def __init__(self, kind: str, base: type, sizes: int) -> None:
+    def __init__(self, kind: str, bases: tuple[type, ...], sizes: int) -> None:
         self.kind = kind
-        self._base = base
+        self._bases = bases
         self._sizes = sizes
+        self._stock: dict[str, Plugin[T]] = {}
         self._plugins: dict[str, Plugin[T]] = {}
 
     def register(self, name: str) -> Callable[[Class], Class]:
@@ -57,9 +61,12 @@ class Registry(Generic[T]):
         return decorate
 
     def all(self) -> dict[str, Plugin[T]]:
-        """Every plugin by name: the stock ones, installed ones and those in `./plugins/`."""
+        """Every plugin by name: the stock ones, installed ones and those in `./plugins/`.
+
+        A user's plugin takes the place of a stock one of its name, so that a new stock name breaks nothing.
+        """
         discover(f"longlag.plugins.{self.kind}s")
-        return dict(sorted(self._plugins.items()))
+        return dict(sorted((self._stock | self._plugins).items()))
 
     def __getitem__(self, name: str) -> Plugin[T]:
         plugins = self.all()
@@ -70,20 +77,26 @@ class Registry(Generic[T]):
     def _add(self, name: str, cls: Any) -> None:
         file = _file_of(cls)
         where = f"{cls.__name__} in {file or cls.__module__}"
-        if not issubclass(cls, self._base):
-            raise LonglagError(f"{where} must be a subclass of longlag.{self._base.__name__}.")
+        if not issubclass(cls, self._bases):
+            raise LonglagError(f"{where} must be a subclass of longlag.{self._bases[0].__name__}.")
         if inspect.isabstract(cls):
             missing = ", ".join(sorted(vars(cls)["__abstractmethods__"]))
             raise LonglagError(f"{where} must define {missing}.")
         # The same definition run again, as in a notebook, replaces the first.
-        first = self._plugins.get(name)
+        plugins = self._stock if cls.__module__.startswith("longlag.plugins.") else self._plugins
+        first = plugins.get(name)
         if first and (first.file, first.cls.__qualname__) != (file, cls.__qualname__):
             raise LonglagError(
                 f"Two {self.kind}s are named {name!r}: {first.cls.__name__} in "
                 f"{first.file or first.cls.__module__} and {where}. Rename one."
             )
         digest = hashlib.sha256(file.read_bytes()).hexdigest() if file else None
-        self._plugins[name] = Plugin(self.kind, name, cls, declared_options(cls, self._sizes), file, digest)
+        plugins[name] = Plugin(self.kind, name, cls, declared_options(cls, self._sizes), file, digest)
+        if name in self._stock and name in self._plugins:
+            source = self._plugins[name].file or "this program"
+            logging.getLogger(__name__).warning(
+                f"The {self.kind} {name!r} from {source} hides the stock one."
+            )
 
 
 def _file_of(cls: type) -> Path | None:
@@ -94,15 +107,20 @@ def _file_of(cls: type) -> Path | None:
     return file if file.is_file() else None
 
 
-cells: Registry[Cell] = Registry("cell", Cell, sizes=2)
-tasks: Registry[Task] = Registry("task", Task, sizes=0)
+cells: Registry[Cell | Mixer] = Registry("cell", (Cell, Mixer), sizes=2)
+blocks: Registry[Block] = Registry("block", (Block,), sizes=1)
+tasks: Registry[Task] = Registry("task", (Task,), sizes=0)
 register_cell = cells.register
+register_block = blocks.register
 register_task = tasks.register
 
 
 def make_cell(name: str, /, input_size: int, hidden_size: int, **options: Any) -> Cell:
     """A new cell of a registered kind."""
-    return cells[name].build(input_size, hidden_size, **options)
+    cell = cells[name].build(input_size, hidden_size, **options)
+    if isinstance(cell, Mixer):
+        raise LonglagError(f"{name!r} takes whole sequences and has no step. Use it in a run: cell={name}.")
+    return cell
 
 
 def make_task(name: str, /, **options: Any) -> Task:

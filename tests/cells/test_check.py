@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from stock_cells import STOCK
 from torch import nn
 
 import longlag
@@ -128,7 +129,7 @@ def test_a_sound_file_passes_and_shows_its_profile(plant, capsys):
     assert next(row for row in rows if row[:1] == ["h"])[-1] == "-1000.0"
 
 
-@pytest.mark.parametrize("name", cells.all())
+@pytest.mark.parametrize("name", STOCK)
 def test_each_stock_cell_passes(name):
     longlag.check_cell(name, hidden_size=6, fused=False)
 

@@ -77,7 +77,7 @@ def janet(w, x, h):
 
 
 def indrnn(w, x, h):
-    h = np.maximum(w["input.weight"] @ x + np.clip(w["u"], -0.4, 0.4) * h + w["input.bias"], 0)
+    h = np.maximum(w["input.weight"] @ x + w["u"] * h + w["input.bias"], 0)
     return h, (h,)
 
 
@@ -120,10 +120,9 @@ EQUATIONS = [rnn, lstm, gru, gru_torch, lstm_1997, lstm_peephole, lstm_layernorm
 EQUATIONS += [mingru, lru, slstm]
 # These are in test_published.py.
 PUBLISHED = {"deltanet", "gated_deltanet", "deltaproduct", "gla", "mamba", "mamba2", "mlstm", "rglru", "lmu"}
-PUBLISHED |= {"exprnn"}
+PUBLISHED |= {"exprnn", "attention"}
 OPTIONS = {
     "janet": {"beta": 0.7},
-    "indrnn": {"bound": 0.4},
     "cornn": {"dt": 0.3, "gamma": 2.0, "epsilon": 0.5},
     "lem": {"dt": 0.6},
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import longlag
+from longlag.models.model import SequenceModel, Sizes
 
 HIDDEN = 64
 
@@ -76,3 +77,30 @@ def test_lru_starts_on_its_ring_with_unit_gain():
 def test_an_option_out_of_range_is_named(name, options):
     with pytest.raises(longlag.LonglagError, match=next(iter(options))):
         build(name, **options)
+
+
+def test_indrnn_keeps_its_gradient_at_the_bound_and_is_cut_back_between_updates():
+    cell = build("indrnn", bound=0.5).requires_grad_()
+    cell.u.detach()[:2] = torch.tensor([0.7, -0.9])
+    cell.input.bias.detach().fill_(9)
+    cell.step(torch.zeros(1, 7), (torch.ones(1, HIDDEN),))[0].sum().backward()
+    assert cell.u.grad.eq(1).all()
+    stored = {name: value.clone() for name, value in cell.state_dict().items()}
+    cell.after_update()
+    assert cell.u[:2].tolist() == [0.5, -0.5] and torch.equal(cell.u[2:], stored["u"][2:])
+    cell.load_state_dict(stored)
+    assert cell.u[:2].tolist() == [0.5, -0.5]
+
+
+def test_indrnn_starts_near_one_in_its_top_layer_alone():
+    torch.manual_seed(0)
+    low, top = SequenceModel(Sizes(2, 1, False, HIDDEN), [("indrnn", {"chrono": 500})] * 2).stack
+    assert low.cell.u.min() < 0.1 and 0.499 < top.cell.u.min() ** 500 < 0.6 and top.cell.u.max() <= 1
+
+
+def test_first_step_sizes_are_log_uniform():
+    torch.manual_seed(0)
+    sizes = torch.nn.functional.softplus(longlag.init.step_size_bias(5000)).log10()
+    torch.testing.assert_close(
+        sizes.quantile(torch.tensor([0, 0.5, 1])), torch.tensor([-3.0, -2, -1]), atol=0.05, rtol=0
+    )

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import longlag
+from longlag.models.model import SequenceModel, Sizes
 
 BATCH, TIME, WIDTH = 3, 11, 12
 
@@ -272,3 +273,67 @@ def test_exprnn():
         return torch.stack(states[1:], 1)
 
     assert_same(cell, reference)
+
+
+def test_mingru_with_a_positive_candidate():
+    from minGRU_pytorch import minGRU
+
+    cell = random_cell("mingru", positive=True)
+    cell.input.bias.detach().zero_()
+    assert_same(cell, loaded(minGRU(WIDTH), {"to_hidden_and_gate.weight": cell.input.weight.roll(WIDTH, 0)}))
+
+
+def their_slstm(**options):
+    from xlstm.blocks.slstm.cell import sLSTMCell_vanilla, sLSTMCellConfig
+
+    config = sLSTMCellConfig(hidden_size=WIDTH, num_heads=3, backend="vanilla", dtype="float32", **options)
+    return sLSTMCell_vanilla(config)
+
+
+def test_slstm_with_heads():
+    cell = random_cell("slstm", heads=3)
+    by_head = cell.recurrent.weight.view(4, 3, 4, 4).transpose(0, 1).flatten(1, 2)
+    theirs = their_slstm()
+    kernel, bias = theirs.parameters()
+    kernel.detach().copy_(by_head)
+    bias.detach().zero_()
+    assert_same(cell, lambda x: theirs(cell.input(x))[0].transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize(("index", "count"), [(0, 1), (1, 3)])
+def test_slstm_can_start_as_its_authors_do(index, count):
+    cell = longlag.make_cell("slstm", WIDTH, WIDTH, heads=3, init="xlstm")
+    cell.init_for_layer(index, count)
+    theirs = their_slstm(_block_idx=index, _num_blocks=count)
+    theirs.reset_parameters()
+    kernel, bias = theirs.parameters()
+    torch.testing.assert_close(cell.input.bias, bias)
+    assert not cell.recurrent.weight.any() and not kernel.any()
+
+
+def test_attention_in_prenorm_blocks_is_llama():
+    from transformers.models.llama import LlamaConfig, LlamaModel
+
+    torch.manual_seed(0)
+    model = SequenceModel(Sizes(5, 5, True, WIDTH), [("attention", {"heads": 2})] * 2, block=("prenorm", {}))
+    for parameter in model.parameters():
+        parameter.detach().add_(0.2 * torch.randn_like(parameter))
+    weights = {"embed_tokens": model.embedding.weight, "norm": model.stack.final.weight}
+    for index, layer in enumerate(model.stack.layers):
+        parts = dict(zip("qkvo", [*layer.mixer.qkv.weight.chunk(3), layer.mixer.out.weight], strict=True))
+        parts = {f"self_attn.{name}_proj": weight for name, weight in parts.items()}
+        parts |= {f"mlp.{name}_proj": linear.weight for name, linear in layer.block.mlp.named_children()}
+        parts["input_layernorm"] = layer.block.norm.weight
+        parts["post_attention_layernorm"] = layer.block.mlp_norm.weight
+        weights |= {f"layers.{index}.{name}": weight for name, weight in parts.items()}
+    config = LlamaConfig(
+        vocab_size=5,
+        hidden_size=WIDTH,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        rms_norm_eps=1e-5,
+    )
+    llama = loaded(LlamaModel(config), {f"{name}.weight": weight for name, weight in weights.items()})
+    symbols = torch.randint(5, (BATCH, TIME))
+    torch.testing.assert_close(model(symbols), model.readout(llama(symbols).last_hidden_state))

@@ -45,6 +45,12 @@ def test_two_plugins_of_one_name_name_both_files(add_plugin):
         longlag.make_cell("twin", 2, 3)
 
 
+def test_a_users_plugin_takes_the_place_of_a_stock_one_and_says_so(add_plugin, caplog):
+    path = add_plugin("mlstm", CELL.format(name="mlstm"))
+    assert longlag.make_cell("mlstm", 2, 3).rate == 0.1
+    assert f"{path} hides the stock one" in caplog.text
+
+
 def test_a_plugin_that_fails_to_import_names_file_and_line(add_plugin):
     add_plugin("broken", "x = 1\nimport no_such_package\n")
     with pytest.raises(LonglagError, match=r"broken.py failed to import at line 2: ModuleNotFoundError"):

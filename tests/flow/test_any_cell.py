@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from flow.specimens import assert_same, last_step, reference_flow, sequences, stock
+from stock_cells import STOCK
 from torch import nn
 
 import longlag
@@ -13,7 +14,6 @@ from longlag import Cell, Recurrent, Stack, gradient_flow
 from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
 from longlag.flow.isolation import isolated
 from longlag.flow.trajectory import run_layers
-from longlag.registry import cells
 
 
 class Base(Cell):
@@ -252,7 +252,7 @@ def test_float32_constants_inside_a_cell_are_promoted():
 def test_stock_cells_take_the_fast_route():
     x = sequences(2, 2)
     with isolated(x):
-        runs = run_layers(stock(*cells.all()), x)
+        runs = run_layers(stock(*STOCK), x)
     assert {run.step.context for run in runs} == {torch.inference_mode}
 
 

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 from flow.specimens import Linear, assert_same, last_step, nudged_outputs, reference_flow, sequences, stock
+from stock_cells import STOCK
 
 from longlag import Cell, LonglagError, Recurrent, Stack, gradient_flow
 from longlag.flow import trajectory
-from longlag.registry import cells
 
 
 def lags(time):
@@ -36,7 +36,7 @@ def test_it_equals_finite_differences_in_a_padded_stack():
             assert_same(found[:, t], expected, 1e-6)
 
 
-@pytest.mark.parametrize("name", cells.all())
+@pytest.mark.parametrize("name", STOCK)
 @pytest.mark.parametrize("loss", [last_step, every_step])
 def test_it_equals_plain_autograd_for_each_cell(name, loss):
     model, x = stock(name, name).float(), sequences(2, 12).float()

@@ -15,7 +15,7 @@ from longlag.checks.lines import raised_at
 from longlag.checks.trials import DoubleCasts, Fault, to_double
 from longlag.errors import LonglagError
 from longlag.flow.isolation import copied, isolated
-from longlag.registry import cells
+from longlag.registry import make_cell
 
 INPUT_SIZE, HIDDEN_SIZE = 3, 32
 
@@ -36,7 +36,9 @@ def check_cell(
     if isinstance(cell, Cell):
         raise LonglagError(f"check_cell builds the cell itself. Pass the class, {type(cell).__name__}.")
     built = build(
-        partial(cells[cell].build if isinstance(cell, str) else cell, input_size, hidden_size, **options)
+        partial(
+            partial(make_cell, cell) if isinstance(cell, str) else cell, input_size, hidden_size, **options
+        )
     )
     for _ in passed_checks(built):
         pass

@@ -1,18 +1,21 @@
-"""The network around a cell: an embedding for integer inputs, the recurrent layers, and a read-out."""
+"""The network around a cell: an embedding for integer inputs, the layers, and a read-out."""
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from longlag.errors import LonglagError
-from longlag.models.layers import Engine, Lengths, Recurrent, Stack
-from longlag.registry import make_cell
-
-Named = tuple[str, Mapping[str, Any]]  # a plugin's name and its options
+from longlag.models.block import Block
+from longlag.models.build import Named, build_stack
+from longlag.models.causality import looks_back
+from longlag.models.layers import Engine, Lengths, Recurrent
+from longlag.models.mixer import Mixer
+from longlag.models.network import CausalConvolution
+from longlag.task import Batch
 
 
 class Sizes(NamedTuple):
@@ -32,6 +35,8 @@ class SequenceModel(nn.Module):
         sizes: Sizes,
         cells: Sequence[Named],
         *,
+        block: Named | None = None,
+        bidirectional: bool = False,
         engine: Engine = "auto",
         dropout: float = 0.0,
         output_dropout: float = 0.0,
@@ -48,12 +53,10 @@ class SequenceModel(nn.Module):
             self.embedding = nn.Embedding(sizes.input_size, width)
             self.embedding.weight.detach().mul_(embedding_std)
         self.embedding_dropout = nn.Dropout(embedding_dropout)
-        layers = []
-        for name, options in cells:
-            cell = make_cell(name, width, sizes.hidden_size, **options)
-            layers.append(Recurrent(cell, engine))
-            width = cell.output_size
-        self.stack = Stack(layers, dropout)
+        self.bidirectional = bidirectional
+        self.stack, width = build_stack(
+            cells, width, sizes.hidden_size, block, bidirectional, dropout, engine
+        )
         self.output_dropout = nn.Dropout(output_dropout)
         self.readout = nn.Linear(width, sizes.output_size)
 
@@ -75,10 +78,48 @@ class SequenceModel(nn.Module):
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
 
+    def state_size(self, length: int) -> int:
+        """How many numbers all layers together keep of one sequence. Only attention's depends on `length`."""
+        size = 0
+        for module in self.stack.modules():
+            if isinstance(module, Recurrent):
+                with torch.random.fork_rng(devices=[]), torch.no_grad():  # a first state may be random
+                    size += sum(part.numel() for part in module.cell.initial_state(1))
+            elif isinstance(module, Mixer):
+                size += module.state_size(length)
+            elif isinstance(module, CausalConvolution):
+                size += module.kept * module.conv.in_channels
+        return size
+
     def engine_used(self) -> str | None:
-        """The engine of the last call; `eager` if any layer had to use it."""
-        used = {layer.engine_used for layer in self.stack}
-        return "eager" if "eager" in used else used.pop()
+        """The engine of the last call; `eager` if any layer had to use it, or if none is recurrent."""
+        used = {layer.engine_used for layer in self.stack.modules() if isinstance(layer, Recurrent)}
+        return "eager" if "eager" in used or not used else used.pop()
+
+    def check_fits(self, batches: Iterable[Batch], truncated: bool) -> None:
+        """Refuse, before training, a model that would see these batches' answers or lose their state."""
+        stateless = ["a bidirectional layer"] if self.bidirectional else []
+        for module in self.stack.modules():
+            if isinstance(module, Mixer):
+                looks_back(module, module.input_size)
+                stateless.append(type(module).__name__)
+            elif isinstance(module, Block) and looks_back(module, module.width, torch.tanh):
+                stateless.append(f"the block {type(module).__name__}, which itself looks at earlier steps,")
+        if stateless and truncated:
+            raise LonglagError(
+                f"training.truncate carries the state across each cut, and {stateless[0]} has none to carry."
+            )
+        for batch in batches:
+            ends = batch.mask.shape[1] if batch.lengths is None else batch.lengths[:, None]
+            if self.bidirectional and (batch.mask & (torch.arange(batch.mask.shape[1]) < ends - 1)).any():
+                raise LonglagError(
+                    "model.bidirectional needs a task that is scored only at each sequence's last step. "
+                    "This one is scored earlier, where the reverse direction would have seen what follows."
+                )
+            if stateless and batch.continues:
+                raise LonglagError(
+                    f"This task carries the state from batch to batch, and {stateless[0]} has none to carry."
+                )
 
 
 def width_for_budget(build: Callable[[int], SequenceModel], budget: int) -> int:
