@@ -58,4 +58,4 @@ hydra:
       level: WARNING
   callbacks:
     sweep:
-      _target_: longlag.cli.sweep.SweepGuard
+      _target_: longlag.cli.hydra.sweep.SweepGuard

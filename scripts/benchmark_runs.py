@@ -109,9 +109,10 @@ def share(_: int) -> None:
 def _train_with_stopwatches(arguments: list[str]) -> int:
     """Two runs of a minute differ by more than what is to be measured, so time the parts within one."""
     from longlag.cli.train import main
+
+    from longlag.runs.history import History
     from longlag.training.callbacks.monitor import Monitor
     from longlag.training.callbacks.probe import Probe
-    from longlag.training.history import History
 
     began = time.perf_counter()
     from longlag.training.tracking import Tracker

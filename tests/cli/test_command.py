@@ -13,8 +13,8 @@ from hydra.core.override_parser.types import Transformer
 from training.harness import config_of, result_of, tiny, train
 
 from longlag.cli import main
-from longlag.cli.compose import resolve, store_groups
-from longlag.cli.words import for_hydra
+from longlag.cli.hydra.arguments import for_hydra
+from longlag.cli.hydra.compose import resolve, store_groups
 from longlag.registry import tasks
 from longlag.training.idle import idle_settings
 from longlag.training.setup import set_up

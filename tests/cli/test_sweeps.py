@@ -32,11 +32,11 @@ from training.harness import (
 
 from longlag import LonglagError
 from longlag.cli import main
-from longlag.cli import train as app
-from longlag.cli.compose import store_groups
-from longlag.cli.folders import assign_folders
-from longlag.cli.job_configs import JobConfigs
-from longlag.training.directory import RunDirectory, locked
+from longlag.cli.hydra import app
+from longlag.cli.hydra.compose import store_groups
+from longlag.cli.hydra.job_configs import JobConfigs
+from longlag.runs.directory import RunDirectory, locked
+from longlag.runs.folders import assign_folders
 
 
 def statuses(sweep, jobs):

@@ -13,7 +13,7 @@ import pytest
 from report.fake_runs import write_run
 
 from longlag import LonglagError
-from longlag.cli.report import main
+from longlag.cli.commands.report import main
 
 ODD = "=1+<script>alert(1)</script>$\\x$[/red]"
 FIGURES = ("learning_curves", "lag_profiles", "heat_maps")
@@ -53,7 +53,7 @@ def report(tmp_path_factory):
         write_run(folder / f"c{seed}", ODD, seed, config={"task.path": "-データ\x1b[2J\n"}, slope=None)
     write_run(folder / "d", seed=2, status="failed", result={"error": "KeyError: <img src=x>"})
     program = (
-        "import sys; from longlag.cli.report import main; main(sys.argv[1:]);"
+        "import sys; from longlag.cli.commands.report import main; main(sys.argv[1:]);"
         "assert not {'torch', 'pytorch_lightning', 'hydra', 'wandb'} & sys.modules.keys()"
     )
     command = [sys.executable, "-c", program, folder]

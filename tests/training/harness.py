@@ -11,7 +11,7 @@ import hydra
 import pyarrow.parquet as pq
 import torch
 
-from longlag.cli.compose import resolve, store_groups
+from longlag.cli.hydra.compose import resolve, store_groups
 from longlag.training.job import run_job
 
 TINY = [

@@ -21,8 +21,8 @@ from training.harness import (
 )
 
 from longlag import LonglagError
+from longlag.runs.directory import RunDirectory, locked
 from longlag.training import load_run
-from longlag.training.directory import RunDirectory, locked
 from longlag.training.job import run_job
 from longlag.training.signals import Interrupted
 

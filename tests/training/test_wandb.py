@@ -15,7 +15,6 @@ import longlag
 from longlag.cli import main
 from longlag.training import load_run
 from longlag.training.charts import chart
-from longlag.training.heat_map import COLOURS, HEIGHT, LEFT, TOP, WIDTH, heat_map
 
 
 def test_scalars_and_curves_read_back_as_they_are_on_disk(tmp_path):
@@ -44,7 +43,7 @@ def test_scalars_and_curves_read_back_as_they_are_on_disk(tmp_path):
     )
     assert list(table_at(12, "diagnostics/inputs/gradient").y) == list(curves.y) and len(curves) == 6
     assert "diagnostics/inputs/first_value_derivative" in logged[12]
-    assert Image.open(folder / "files" / logged[12]["gradient_flow/heat_map.path"]).width > WIDTH
+    assert Image.open(folder / "files" / logged[12]["gradient_flow/heat_map.path"]).width > 400
     assert records["exit"][0]["exit_code"] == 0
 
 
@@ -98,9 +97,3 @@ def test_long_curves_are_thinned_under_wandbs_limit_and_keep_both_ends():
     rows = chart({str(n): line for n in range(7)}, "x", "y", "").table.data
     assert 9_000 < len(rows) <= 10_000
     assert all([0, 0, str(n)] in rows and [49_999, -49_999, str(n)] in rows for n in range(7))
-
-
-def test_the_heat_map_has_steps_across_and_lag_upwards():
-    image = heat_map({0: np.array([0.0, -np.inf]), 100: np.array([-2.0, -4.0])})
-    corners = [(LEFT + x, TOP + y) for x in (2, WIDTH - 2) for y in (HEIGHT - 2, 2)]
-    assert [image.getpixel(corner) for corner in corners] == [tuple(COLOURS[n]) for n in (4, 0, 2, 0)]

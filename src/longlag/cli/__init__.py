@@ -7,17 +7,20 @@ from collections.abc import Sequence
 from longlag.errors import LonglagError, unknown
 
 COMMANDS = {"check": "check", "list": "listing", "predict": "predict", "probe": "probe", "report": "report"}
-"""Each subcommand's module in this package."""
+"""Each subcommand's module in `commands`."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, or else the Hydra app that trains, and return the exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    command = COMMANDS[arguments.pop(0)] if arguments and arguments[0] in COMMANDS else "train"
     try:
-        if command == "train" and arguments and arguments[0].isalpha():
+        if arguments and arguments[0] in COMMANDS:
+            module = f"commands.{COMMANDS[arguments.pop(0)]}"
+        elif arguments and arguments[0].isalpha():
             raise unknown("command", arguments[0], COMMANDS)
-        return importlib.import_module(f"longlag.cli.{command}").main(arguments)
+        else:
+            module = "hydra.app"
+        return importlib.import_module(f"longlag.cli.{module}").main(arguments)
     except LonglagError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import wandb
 
-from longlag.training.heat_map import heat_map
+from longlag.report.draw.lag_map import heat_map
 
 MAX_POINTS = 2000
 """Of one line in a chart. Longer ones are thinned evenly and keep both ends; the files keep every point."""

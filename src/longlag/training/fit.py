@@ -14,16 +14,16 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEn
 
 from longlag.config import Config
 from longlag.errors import LonglagError
+from longlag.runs.directory import RunDirectory
+from longlag.runs.history import History
+from longlag.runs.result import title_of
 from longlag.training.callbacks.checkpoints import CheckpointFiles, Checkpoints
 from longlag.training.callbacks.interruption import SaveOnSignal
 from longlag.training.callbacks.monitor import Diverged, Monitor
 from longlag.training.callbacks.probe import Probe
 from longlag.training.callbacks.progress import Progress
 from longlag.training.data import TaskData
-from longlag.training.directory import RunDirectory
-from longlag.training.history import History
 from longlag.training.module import SequenceModule
-from longlag.training.result import title_of
 from longlag.training.setup import Setup
 
 if TYPE_CHECKING:

@@ -10,12 +10,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.registry import cells, make_task, tasks
-from longlag.training.directory import ENDED, RunDirectory, locked
+from longlag.runs.directory import ENDED, RunDirectory, locked
+from longlag.runs.result import closing_line, new_result, source_hashes, title_of
 from longlag.training.idle import idle_settings
-from longlag.training.result import closing_line, new_result, source_hashes, title_of
 from longlag.training.setup import arithmetic, set_up
 from longlag.training.signals import interruptible
 
@@ -43,7 +45,7 @@ def run_job(
         if earlier.get("steps") and any(earlier[k] != v for k, v in source_hashes(config).items()):
             print(f"note: the source of the cell or the task has changed since {path} ran.", file=sys.stderr)
         if not done:
-            result = new_result(config, earlier)
+            result = new_result(config, earlier, torch.get_num_threads())
             if earlier:  # first, or a kill would leave a raised limit beside the status `finished`
                 directory.write_result(result)
             directory.write_config(config)

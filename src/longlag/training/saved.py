@@ -10,8 +10,9 @@ import torch
 from longlag.errors import LonglagError
 from longlag.models.model import SequenceModel, Sizes
 from longlag.registry import cells, make_task, tasks
+from longlag.runs.directory import RunDirectory
+from longlag.runs.format import checked
 from longlag.task import Task
-from longlag.training.directory import RunDirectory, check_format
 from longlag.training.setup import build_model
 
 
@@ -54,7 +55,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise LonglagError(f"There is no checkpoint {path}. A run writes `best` and `last` at validation.")
     try:
-        return check_format(torch.load(path, map_location="cpu", weights_only=True), path)
+        return checked(torch.load(path, map_location="cpu", weights_only=True), path)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
         raise LonglagError(f"{path} is damaged, or is not a longlag checkpoint.") from error
 

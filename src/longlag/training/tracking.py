@@ -11,8 +11,8 @@ import wandb
 
 from longlag.config import Config
 from longlag.errors import LonglagError
+from longlag.runs.history import History
 from longlag.training.charts import diagnostic_charts, profile_charts, profile_heat_map
-from longlag.training.history import History
 
 HEAT_MAP_SECONDS = 60
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from longlag.errors import LonglagError
-from longlag.files import replacing
 from longlag.report.text import listed
+from longlag.runs.atomic import replacing
 
 RECORD = ".longlag-written"
 """A line for each version of a file that longlag has put in the folder: its SHA-256 and its name."""

@@ -13,8 +13,9 @@ import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.utilities import move_data_to_device
 
+from longlag.runs.directory import RunDirectory
+from longlag.runs.format import FORMAT
 from longlag.training.callbacks.monitor import Monitor
-from longlag.training.directory import FORMAT, RunDirectory
 from longlag.training.saved import load_weights, read_checkpoint
 
 

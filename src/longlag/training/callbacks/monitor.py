@@ -8,7 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from longlag.training.history import History
+from longlag.runs.history import History
 from longlag.training.module import SequenceModule
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from longlag.flow.profile import lag_profile, last_scored
+from longlag.runs.history import History
 from longlag.task import Batch
 from longlag.training.callbacks.probe_plan import Workload, default_batch_size, first_gap, is_probe_step
 from longlag.training.data import select_rows
-from longlag.training.history import History
 from longlag.training.module import SequenceModule, on_device, step_losses
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from tqdm import tqdm
 
-from longlag.training.history import History
+from longlag.runs.history import History
 
 LOG_SECONDS = 30
 

@@ -13,9 +13,9 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from longlag.cli import launchers, sweep
-from longlag.cli.compose import explained, resolve, store_groups
-from longlag.cli.words import for_hydra
+from longlag.cli.hydra import launchers, sweep
+from longlag.cli.hydra.arguments import for_hydra
+from longlag.cli.hydra.compose import explained, resolve, store_groups
 from longlag.errors import LonglagError
 from longlag.registry import cells, tasks
 from longlag.training.job import run_job

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longlag.errors import LonglagError
-from longlag.training.directory import RunDirectory
+from longlag.runs.directory import RunDirectory
 
 Row = dict[str, float]
 CURVE_FILES = ("gradient_flow", "diagnostics")

@@ -18,13 +18,13 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from longlag.cli import launchers
-from longlag.cli.compose import explained, resolve
-from longlag.cli.folders import assign_folders
-from longlag.cli.job_configs import JobConfigs
+from longlag.cli.hydra import launchers
+from longlag.cli.hydra.compose import explained, resolve
+from longlag.cli.hydra.job_configs import JobConfigs
 from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.training.directory import ENDED, RunDirectory, locked
+from longlag.runs.directory import ENDED, RunDirectory, locked
+from longlag.runs.folders import assign_folders
 from longlag.training.job import check_directory
 from longlag.training.setup import arithmetic, set_up
 

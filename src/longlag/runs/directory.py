@@ -12,10 +12,9 @@ import yaml
 
 from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.files import replacing
+from longlag.runs.atomic import replacing
+from longlag.runs.format import FORMAT, read_json
 
-FORMAT = 1
-"""The version of result.json, task.json and the checkpoints."""
 CHOICES = ("cell.name", "task.name", "optimizer.name")
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 ENDED = {"finished", "diverged"}
@@ -72,10 +71,7 @@ class RunDirectory:
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's values, or none if there is no such file."""
         path = self.path / name
-        try:
-            return check_format(json.loads(path.read_bytes()), path) if path.is_file() else {}
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise LonglagError(f"{path} is damaged: {error}") from None
+        return read_json(path) if path.is_file() else {}
 
     def result(self) -> dict[str, Any]:
         return self.read_json("result.json")
@@ -133,15 +129,6 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         if (key in old and key in new) or not key.startswith(chosen)
         if old.get(key) != new.get(key) and not (key in LIMITS and _limit(new[key]) > _limit(old[key]))
     ]
-
-
-def check_format(values: Any, path: Path) -> dict[str, Any]:
-    """`values`, if this version of longlag can read them."""
-    if not isinstance(values, dict) or not isinstance(values.get("format"), int):
-        raise LonglagError(f"{path} was not written by longlag.")
-    if values["format"] > FORMAT:
-        raise LonglagError(f"{path} was written by a later version of longlag. Upgrade to open it.")
-    return values
 
 
 def _limit(value: int | None) -> float:

@@ -8,10 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from longlag.config import Config
-from longlag.registry import cells, tasks
 
 PROGRESS = (
     *("engine", "hidden_size", "parameters", "solved", "solved_at_step"),
@@ -20,7 +17,7 @@ PROGRESS = (
 """The entries that a continued run takes over from its earlier result."""
 
 
-def new_result(config: Config, earlier: dict[str, Any]) -> dict[str, Any]:
+def new_result(config: Config, earlier: dict[str, Any], threads: int) -> dict[str, Any]:
     """The result of a run that is starting, with the progress of an `earlier` sitting."""
     return {
         "status": "running",
@@ -33,13 +30,15 @@ def new_result(config: Config, earlier: dict[str, Any]) -> dict[str, Any]:
         **{name: earlier.get(name) for name in PROGRESS},
         "baseline_metrics": earlier.get("baseline_metrics", {}),
         "metrics": {k: v for k, v in earlier.get("metrics", {}).items() if not k.startswith("test/")},
-        "threads": torch.get_num_threads(),
+        "threads": threads,
         "versions": _versions(),
         **source_hashes(config),
     }
 
 
 def source_hashes(config: Config) -> dict[str, str | None]:
+    from longlag.registry import cells, tasks
+
     return {
         "source_hash": cells[config.cell.name].source_hash,
         "task_source_hash": tasks[config.task.name].source_hash,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.training.directory import LIMITS, RunDirectory, changes
+from longlag.runs.directory import LIMITS, RunDirectory, changes
 
 
 def assign_folders(path: Path, jobs: Sequence[Config]) -> list[Path]:
