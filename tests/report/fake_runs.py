@@ -24,6 +24,7 @@ def write_run(
     slope=(-0.01, -0.01),
     states=("h",),
     layers=1,
+    relevant_lag="longest",
     config=None,
     result=None,
 ):
@@ -59,8 +60,13 @@ def write_run(
     at = np.unique(np.r_[0:steps:25, steps])
     progress = at / max(steps, 1)
     losses = 0.2 + (val - 0.2) * progress**6
-    lines = [f"{step},{loss},{1 + seed + step / 50},{loss}\n" for step, loss in zip(at, losses, strict=True)]
-    (path / "metrics.csv").write_text("step,train/loss,train/grad_norm,val/loss\n" + "".join(lines))
+    lag = length - 1 if relevant_lag == "longest" else "" if relevant_lag is None else relevant_lag
+    lines = [
+        f"{step},{loss},{1 + seed + step / 50},{loss},{1 - 2.5 * loss},{lag}\n"
+        for step, loss in zip(at, losses, strict=True)
+    ]
+    header = "step,train/loss,train/grad_norm,val/loss,val/accuracy,gradient_flow/relevant_lag\n"
+    (path / "metrics.csv").write_text(header + "".join(lines))
     if slope is not None:
         profiles = np.outer(np.interp(progress, [0, 1], slope), np.arange(length))
         write_flow(path, at, {(str(layer), state): profiles for layer in range(layers) for state in states})

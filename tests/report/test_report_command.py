@@ -66,8 +66,8 @@ def report(tmp_path_factory):
 
 def test_the_terminal_has_the_table_the_verdict_and_the_failure(report):
     folder, output = report
-    assert re.search(r"^gru\W+2/3\W+1 failed\W+50\W+0.5\W+0.00500 \+- 0.013\W+0.167\W+1,234", output, re.M)
-    assert f"Why: the gradient of {ODD} vanishes" in output
+    assert re.search(r"^gru\W+2/2\W+1 failed\W+50\W+0.5\W+0.00500 \[0, 0.018\]\W+0.167\W+1,234", output, re.M)
+    assert f"A possible cause: the gradient of {ODD} vanishes" in output
     assert "failed at step 100: KeyError: <img src=x>" in output
     assert "\x1b" not in output
     assert output.endswith(f"Report of 7 runs in 3 groups: {folder / 'report.html'}\n")
@@ -84,7 +84,26 @@ def test_a_spreadsheet_finds_no_formula_in_the_csv(report):
     rows = rows_of(report[0])
     assert {row["cell"] for row in rows} == {"gru", f"'{ODD}"}
     assert "'-データ\x1b[2J\n" in {row["task.path"] for row in rows}
-    assert [float(row["test/loss_low"]) < 0 for row in rows if row["cell"] == "gru"] == [True]
+    assert [float(row["log10_gradient_after"]) < 0 for row in rows if row["cell"] == "gru"] == [True]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
+def test_the_latex_table_compiles_whatever_the_names(tmp_path):
+    for index, cell in enumerate([ODD, "[a_b]&50%#~^{", "*é--データ", "\\input{x}\n"]):
+        write_bare_run(tmp_path / str(index), cell=cell)
+    main([str(tmp_path)])
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{summary}\end{document}"
+    )
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_latex_table_escapes_names(report):
+    table = (report[0] / "summary.tex").read_text("ascii")
+    assert r"{=1+\textless{}script\textgreater{}alert(1)" in table and r"\$\textbackslash{}x\$" in table
+    assert "{gru} & 2/2 & 1 failed & 50 & 0.00500 [0, 0.018] & 0.167 & 1,234" in table
 
 
 def test_figures_are_saved_for_a_paper(report):
@@ -130,7 +149,7 @@ def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path, room):
             main([str(tmp_path)])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(before) == 2 and {file: file.read_bytes() for file in tmp_path.glob("[!.]*.*")} == before
+    assert len(before) == 3 and {file: file.read_bytes() for file in tmp_path.glob("[!.]*.*")} == before
 
 
 def test_out_and_where(tmp_path):

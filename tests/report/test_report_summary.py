@@ -81,6 +81,25 @@ def test_an_edited_cell_is_not_pooled_with_its_old_self(summary):
     assert table["tried"].to_dict() == {"gru source=aaaaaaaa": 3, "gru source=bbbbbbbb": 1}
 
 
+def test_an_edit_is_named_even_if_a_setting_changed_with_it(summary):
+    table = summary({"result": {"source_hash": "a"}}, {"lr": 0.02, "result": {"source_hash": "b"}})
+    assert list(table.index) == ["gru source=a lr=0.01", "gru source=b lr=0.02"]
+    assert table["best_lr"].isna().all()
+
+
+def test_a_best_rate_at_the_edge_of_those_with_a_result_is_flagged(summary):
+    grids = {"gru": (1, 2, 3), "lstm": (2, 1, 3), "rnn": (2, 1, None)}
+    runs = [
+        {"cell": cell, "lr": lr, "val": val or 0, "status": "finished" if val else "failed"}
+        for cell, losses in grids.items()
+        for lr, val in zip((0.001, 0.01, 0.1), losses, strict=True)
+    ]
+    assert summary(*runs)["lr_edge"].dropna().to_dict() == {
+        "gru lr=0.001": "lowest",
+        "rnn lr=0.01": "highest",
+    }
+
+
 def test_numbers_of_a_group(summary):
     row = summary(
         {"solved_at": 0, "test": 1.0},
@@ -92,7 +111,7 @@ def test_numbers_of_a_group(summary):
     assert row[["solved", "tried", "steps_to_solve", "seconds_to_solve"]].tolist() == [3, 5, 50, 0.5]
     margin = 4.302653 * (7 / 3) ** 0.5  # Student's t at two degrees of freedom, and a variance of 7
     interval = row[["test/loss_low", "test/loss", "test/loss_high", "test/loss_n"]].tolist()
-    assert interval == pytest.approx([3 - margin, 3, 3 + margin, 3])
+    assert interval == pytest.approx([0, 3, 3 + margin, 3])
     assert row[["parameters", "baseline"]].tolist() == [1234, 1 / 6]
 
 

@@ -7,13 +7,15 @@ from functools import cached_property
 import pandas as pd
 
 from longlag.errors import LonglagError
-from longlag.report.analyse.groups import Group, group_runs
+from longlag.report.analyse.findings import comparisons
+from longlag.report.analyse.grouping import group_runs
+from longlag.report.analyse.groups import Group
 from longlag.report.analyse.summary import summarise
 from longlag.report.read.runs import FLOW_FILE, Places, Run, paths_of, read_runs
 
 
 class Runs:
-    """Four data frames, each built on first use. All have the column `group`, and the last three `run`."""
+    """Five data frames, each built on first use. All have the column `group`, and the last three `run`."""
 
     def __init__(self, groups: list[Group]) -> None:
         self._groups = groups
@@ -23,6 +25,13 @@ class Runs:
     def summary(self) -> pd.DataFrame:
         """A row for each group, as in summary.csv."""
         return pd.DataFrame(summarise(self._groups))
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        """A row for each pair of groups that the report tests against each other."""
+        rows = [(found.first.name, found.second.name, *found[2:]) for found in comparisons(self._groups)]
+        columns = ["group", "other", "measure", "seeds", "lower", "higher", "p", "significant", "enough"]
+        return pd.DataFrame(rows, columns=columns)
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -50,7 +59,7 @@ class Runs:
 
     def __repr__(self) -> str:
         sizes = f"{len(self._pairs)} runs in {len(self._groups)} groups"
-        return f"<Runs: {sizes}; see .summary, .runs, .metrics and .gradient_flow>"
+        return f"<Runs: {sizes}; see .summary, .comparisons, .runs, .metrics and .gradient_flow>"
 
     def _stacked(self, read: Callable[[Run], pd.DataFrame | None], columns: list[str]) -> pd.DataFrame:
         having = [(pair, frame) for pair in self._pairs if (frame := read(pair[1])) is not None]

@@ -13,12 +13,18 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 999 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def interval(mean: float, margin: float) -> str:
-    """A mean with as many digits as its margin warrants, and at least three."""
-    if math.isnan(margin):
+def interval(mean: float, low: float, high: float) -> str:
+    """A mean and its interval, with the digits that tell the ends apart, and at least three."""
+    if math.isnan(low):
         return number(mean)
-    digits = math.floor(math.log10(abs(mean))) - math.floor(math.log10(margin)) + 1 if mean and margin else 3
-    return f"{mean:#.{min(max(digits, 3), 5)}g}".rstrip(".") + f" ± {margin:.2g}"
+    width = high - low
+    digits = math.floor(math.log10(abs(mean))) - math.floor(math.log10(width)) + 2 if mean and width else 3
+    shown = min(max(digits, 3), 5)
+    ends = (
+        number(end) if abs(end) >= 999 else f"{end:.{min(max(digits - 1, 2), 5)}g}" for end in (low, high)
+    )
+    middle = number(mean) if abs(mean) >= 999 else f"{mean:#.{shown}g}".rstrip(".")
+    return f"{middle} [{', '.join(ends)}]"
 
 
 def power(log10: float | None) -> str:

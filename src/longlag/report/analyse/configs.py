@@ -8,6 +8,9 @@ T = TypeVar("T")
 Config = dict[str, Any]
 
 CELL, TASK, LENGTH, RATE = "cell.name", "task.name", "task.length", "optimizer.lr"
+TRUNCATE = "training.truncate"
+VERSIONS = ("cell.source", "task.source", "task.data")
+"""The keys that are added to configs whose files changed between runs."""
 UNREADABLE = "config"
 """The key that stands in for a damaged config."""
 _CHOICES = (CELL, TASK, "optimizer.name")
@@ -16,7 +19,7 @@ _MOST_WORDS = 3
 
 def defines_problem(key: str) -> bool:
     """Whether losses stop being comparable when `key` changes."""
-    return key.startswith("task.") and key not in ("task.batch_size", "task.source")
+    return key.startswith("task.") and key != "task.batch_size"
 
 
 def differing(configs: Sequence[Config]) -> set[str]:
@@ -76,7 +79,8 @@ def name_parts(parts: Sequence[Config]) -> list[dict[str, str]]:
         texts = _texts([parts[index][key] for index in having])
         # Where settings were changed one at a time, a name needs only its departures from the usual.
         usual, count = Counter(texts).most_common(1)[0]
-        implied = long and not defines_problem(key) and len(texts) / 2 < count < len(texts)
+        always = defines_problem(key) or key in VERSIONS or "." not in key
+        implied = long and not always and len(texts) / 2 < count < len(texts)
         for index, text in zip(having, texts, strict=True):
             if not (implied and text == usual):
                 words[index][key] = start + text

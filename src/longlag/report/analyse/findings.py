@@ -1,16 +1,19 @@
-"""Says in words which cell did best and whether its gradient is the reason. It assumes no ranking."""
+"""Says in words which cell did best, whether that is more than luck, and why the others failed."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from longlag.report.analyse.causes import explanations
-from longlag.report.analyse.configs import LENGTH, TASK, defines_problem, group_by
-from longlag.report.analyse.groups import Group, families, varying
-from longlag.report.analyse.summary import Reach, estimates, has_criterion, last_logged, reach, typical
+from longlag.report.analyse import causes, significance
+from longlag.report.analyse.configs import RATE, VERSIONS, as_typed, group_by
+from longlag.report.analyse.groups import Group, at_best_rates, varying
+from longlag.report.analyse.lengths import LengthSeries, generalisation, swept_lengths
+from longlag.report.analyse.significance import Comparison, compare, pair_level
+from longlag.report.analyse.summary import baseline, estimates, has_criterion, horizon, shortcut, typical
 from longlag.report.text import counted, interval, listed, number
 
-_MOST_COMPARED = 6
+_MOST_COMPARED, _MOST_NAMED = 12, 12
 
 
 class Finding(NamedTuple):
@@ -20,146 +23,140 @@ class Finding(NamedTuple):
 
 
 def findings(groups: Sequence[Group]) -> list[Finding]:
-    """A finding for each task whose length was swept, and then one for each problem."""
-    problems = group_by(groups, lambda group: group.problem)
-    return [*_on_length(groups), *map(_on_problem, problems)]
-
-
-def length_series(groups: Sequence[Group]) -> dict[Group, list[Group]]:
-    """The sets of groups that tried one task at several lengths, each under a group that pools it."""
-    series = {}
-    tasks = filter(has_criterion, group_by(groups, lambda group: group.task))
-    for family in families([group for same in tasks for group in same], LENGTH):
-        changing, first = varying(family), family[0]
-        pooled = Group(
-            {key: value for key, value in first.config.items() if key not in changing},
-            [run for group in family for run in group.runs],
-            name_parts={key: word for key, word in first.name_parts.items() if key not in changing},
-        )
-        series[pooled] = sorted(family, key=lambda group: group.config[LENGTH])
-    return series
-
-
-def title(group: Group) -> str:
-    """The name of the group's problem."""
-    options = group.label(lambda key: defines_problem(key) and key not in (TASK, LENGTH))
-    length = "" if group.config.get(LENGTH) is None else f"at length {group.config[LENGTH]}"
-    return " ".join(filter(None, (group.task, options, length)))
-
-
-def _name(group: Group) -> str:
-    return group.label(lambda key: not defines_problem(key))
-
-
-def _succeeds(group: Group) -> bool:
-    return 2 * group.solved > len(group.ended)
-
-
-def _on_length(groups: Sequence[Group]) -> list[Finding]:
-    longest = {
-        pooled: max((group.config[LENGTH] for group in family if _succeeds(group)), default=0)
-        for pooled, family in length_series(groups).items()
-    }
-    found = []
-    for rivals in group_by(
-        sorted(longest, key=lambda pooled: -longest[pooled]), lambda pooled: pooled.problem
-    ):
-        lengths = {_name(pooled): longest[pooled] for pooled in rivals}
-        cells = group_by(rivals, lambda pooled: pooled.cell)
-        if len(rivals) > _MOST_COMPARED and len(cells) > 1:
-            lengths = {best.cell: longest[best] for best, *_ in cells}
-        parts = [
-            f"{number(lengths[names[0]]) if lengths[names[0]] else 'none'} for {listed(names)}"
-            for names in group_by(lengths, lengths.get)
-        ]
-        result = f"The longest length that most seeds solve: {'; '.join(parts)}."
-        found.append(Finding(f"{title(rivals[0])} by length", result, []))
+    """A finding for each task whose length was swept, and then one or two for each problem."""
+    found, level = list(map(_on_length, swept_lengths(groups))), pair_level(groups)
+    for problem in group_by(groups, lambda group: group.problem):
+        found.append(_on_problem(problem, level))
+        if text := generalisation(at_best_rates(problem)):
+            found.append(Finding(f"{problem[0].title}, tested at longer lengths", text, []))
     return found
 
 
-def _on_problem(groups: list[Group]) -> Finding:
-    subject, notes = title(groups[0]), []
-    known = sorted((group for group in groups if group.ended), key=lambda group: group.rank)
-    if not known:
-        return Finding(subject, "No run has finished.", [])
-    if pending := [_name(group) for group in groups if not group.ended]:
-        notes.append(f"No run of {listed(pending)} has finished.")
-    compared = [group for group in known if group.best_lr is not False or not _has_best(known, group)]
-    if len(compared) > _MOST_COMPARED and len({group.cell for group in compared}) > 1:
-        compared = [same[0] for same in group_by(compared, lambda group: group.cell)]
-    if len(compared) < len(known):
-        notes.append("Each cell is judged at its best settings by validation; the table has the others.")
+def comparisons(groups: Sequence[Group]) -> list[Comparison]:
+    """A test of each pair of the groups that the findings rank."""
+    level = pair_level(groups)
+    return [
+        compare(first, second, level)
+        for problem in group_by(groups, lambda group: group.problem)
+        for first, second in itertools.combinations(_ranked(problem), 2)
+    ]
+
+
+def _on_length(rivals: list[LengthSeries]) -> Finding:
+    parts = [
+        f"{same[0].verdict} for {listed([series.group.setting for series in same], _MOST_NAMED)}"
+        for same in group_by(rivals, lambda series: series.verdict)
+    ]
+    rates = [run.config.get(RATE) for series in rivals for run in series.group.runs]
+    at = ", at the best rate for each" if len(set(rates)) > 1 else ""
+    result = f"The longest length that most seeds solve{at}: {'; '.join(parts)}."
+    return Finding(f"{rivals[0].group.title} by length", result, [])
+
+
+def _ranked(groups: Sequence[Group]) -> list[Group]:
+    """The groups that stand for one problem's settings, the best first. Test results play no part."""
+
+    def merit(group: Group) -> tuple[float, ...]:
+        return group.rank[0], typical(group, "solved_at_step") if group.solves else 0, group.rank[1]
+
+    ranked = sorted((group for group in at_best_rates(groups) if group.ended), key=merit)
+    if len(ranked) > _MOST_COMPARED:
+        cells = group_by(ranked, lambda group: group.cell)
+        return [same[0] for same in cells] if len(cells) > 1 else ranked[:_MOST_COMPARED]
+    return ranked
+
+
+def _on_problem(groups: list[Group], level: float) -> Finding:
+    subject, ranked = groups[0].title, _ranked(groups)
+    if not ranked:
+        return Finding(subject, "No run has a result.", _cautions(groups, ranked))
+    tests = significance.sentences([compare(ranked[0], other, level) for other in ranked[1:]])
     if not has_criterion(groups):
-        return Finding(subject, _by_loss(compared), _horizons(compared) + notes)
-    winners = sorted(filter(_succeeds, compared), key=lambda g: (g.rank[0], typical(g, "solved_at_step")))
-    losers = [group for group in compared if not _succeeds(group)]
-    reasons = explanations(_reaches(winners), _reaches(losers)) or _horizons(winners + losers)
-    return Finding(subject, _by_success(winners, losers), reasons + notes)
+        return Finding(subject, _by_loss(ranked), tests + _horizons(ranked) + _cautions(groups, ranked))
+    reasons = causes.sentences(causes.causes(groups, level))
+    return Finding(subject, _by_success(ranked), reasons + tests + _cautions(groups, ranked))
 
 
-def _has_best(groups: list[Group], group: Group) -> bool:
-    return any(other.best_lr and other.cell == group.cell for other in groups)
+def _cautions(groups: list[Group], ranked: list[Group]) -> list[str]:
+    lines = []
+    for same in group_by((group for group in groups if not group.ended), _without_result):
+        lines.append(
+            f"No run of {listed([g.setting for g in same])} has a result: {_without_result(same[0])}"
+        )
+    edited = [same[0].cell for same in group_by(groups, lambda g: g.cell) if varying(same) & set(VERSIONS)]
+    if edited:
+        lines.append(f"The source of {listed(edited)} changed between runs, so each version is a group.")
+    if len(ranked) < sum(bool(group.ended) for group in groups):
+        lines.append("Only the best settings by validation are ranked; the table has the others.")
+    for edge, beyond in (("lowest", "lower"), ("highest", "higher")):
+        if at_edge := [group.setting for group in ranked if group.lr_edge == edge]:
+            lines.append(
+                f"The best rate is the {edge} tried for {listed(at_edge)}: a {beyond} one may do better."
+            )
+    return lines
 
 
-def _by_success(winners: list[Group], losers: list[Group]) -> str:
+def _without_result(group: Group) -> str:
+    if crashed := [run for run in group.runs if run.status == "failed"]:
+        error = as_typed(crashed[0].result.get("error") or "no message")[:160].rstrip(".")
+        return f"a crash ({error}), which says nothing about what can be learnt."
+    return f"{listed(sorted({run.status for run in group.runs}))}."
+
+
+def _by_success(ranked: list[Group]) -> str:
+    few = sum(not group.solves for group in ranked) <= 2
+
     def record(group: Group) -> str:
-        metric = _headline(group)
-        facts = [f"{group.solved} of {counted(len(group.runs), 'seed')}"]
+        facts = [f"{group.solved} of {counted(len(group.ended), 'seed')}"]
         if diverged := sum(run.status == "diverged" for run in group.runs):
             facts.append(f"{diverged} diverged")
         if undecided := len(group.runs) - len(group.ended):
-            facts.append(f"{undecided} without a result")
-        if _succeeds(group):
+            facts.append(f"{undecided} more without a result")
+        if group.solves:
             facts.append(f"median {number(typical(group, 'solved_at_step'))} steps")
-        elif len(losers) <= 2 and (score := estimates(group).get(f"test/{metric}")):
-            facts.append(f"test {metric} {number(score.mean)}{_beside_baseline(group, metric)}")
-        return f"{_name(group)} ({', '.join(facts)})"
+        elif few and (score := estimates(group).get(f"test/{group.headline}")):
+            facts.append(f"test {group.headline} {number(score.mean)}{_beside_baseline(group)}")
+        return f"{group.setting} ({', '.join(facts)})"
 
+    failing = [group for group in ranked if group.solves is False]
     verdicts = {
-        "Solved by": winners,
-        "Solved only sometimes by": [group for group in losers if group.solved],
-        "Not solved by": [group for group in losers if not group.solved],
+        "Solved by": [group for group in ranked if group.solves],
+        "Solved only sometimes by": [group for group in failing if group.solved],
+        "Not solved by": [group for group in failing if not group.solved],
+        "Undecided for": [group for group in ranked if group.solves is None],
     }
     return " ".join(
-        f"{verdict} {listed([*map(record, those)])}." for verdict, those in verdicts.items() if those
+        f"{verdict} {listed([*map(record, those)], _MOST_NAMED)}."
+        for verdict, those in verdicts.items()
+        if those
     )
 
 
 def _by_loss(ranked: list[Group]) -> str:
-    metric = _headline(ranked[0])
+    metric = ranked[0].headline
     scores = [(group, score) for group in ranked if (score := estimates(group).get(f"test/{metric}"))]
     if not scores:
         return "No run has a test result."
     (best, first), *others = scores
-    lead = f"{_name(best)} has the lowest validation loss, and" if others else f"{_name(best)} has"
-    text = f"{lead} test {metric} {interval(first.mean, first.margin)}{_beside_baseline(best, metric)}."
-    if not others:
-        return text
-    text += f" Then: {listed([f'{_name(g)} ({interval(score.mean, score.margin)})' for g, score in others])}."
-    runner_up, second = others[0]
-    if min(first.seeds, second.seeds) < 2:
-        return f"{text} One seed cannot show whether that order holds."
-    if abs(first.mean - second.mean) <= first.margin + second.margin:
-        return f"{text} The intervals of {_name(best)} and {_name(runner_up)} overlap."
+    lead = f"{best.setting} has the lowest validation loss, and" if others else f"{best.setting} has"
+    text = f"{lead} test {metric} {interval(*first[:3])}{_beside_baseline(best)}."
+    if others:
+        text += (
+            f" Then: {listed([f'{g.setting} {interval(*score[:3])}' for g, score in others], _MOST_NAMED)}."
+        )
+    if diverged := [g.setting for g in ranked if any(run.status == "diverged" for run in g.runs)]:
+        text += f" Some runs of {listed(diverged)} diverged, and are in no mean."
     return text
 
 
-def _headline(group: Group) -> str:
-    """The metric by which the group's task is usually judged."""
-    metric = str(group.ended[0].result.get("headline"))
-    return metric if f"test/{metric}" in estimates(group) else "loss"
-
-
-def _beside_baseline(group: Group, metric: str) -> str:
-    baseline = typical(group, "baseline" if metric == "loss" else f"baseline_metrics.{metric}")
-    return "" if math.isnan(baseline) else f" against {number(baseline)} without memory"
-
-
-def _reaches(groups: list[Group]) -> dict[str, Reach]:
-    return {_name(group): found for group in groups if (found := reach(group))}
+def _beside_baseline(group: Group) -> str:
+    name, score = shortcut(group, group.headline)
+    marks = {"without memory": baseline(group, group.headline), f"from {name}": score}
+    known = [f"{number(value)} {label}" for label, value in marks.items() if not math.isnan(value)]
+    return f" against {' and '.join(known)}" if known else ""
 
 
 def _horizons(groups: list[Group]) -> list[str]:
-    horizons = [(_name(group), last_logged(group, "gradient_flow/horizon")) for group in groups]
+    horizons = [(group.setting, horizon(group)) for group in groups]
     parts = [f"{number(steps)} for {name}" for name, steps in horizons if not math.isnan(steps)]
     return [f"Steps that the gradient reaches back after training: {listed(parts)}."] if parts else []

@@ -1,8 +1,7 @@
-"""Groups runs by config less the seed, and names each group by what sets it apart."""
+"""A group: the runs that differ in their seed alone."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,22 +13,13 @@ from longlag.report.analyse.configs import (
     LENGTH,
     RATE,
     TASK,
-    UNREADABLE,
     Config,
     defines_problem,
-    differences,
     differing,
     group_by,
-    key_order,
-    name_parts,
-    named,
-    value_order,
 )
 from longlag.report.read.profiles import Profiles
 from longlag.report.read.runs import Run
-
-# Where a run is logged has no bearing on its result, and `cells` holds the options of other cells.
-_IGNORED = {"seed", "logger", "hydra", "cells"}
 
 
 @dataclass(eq=False)
@@ -43,6 +33,8 @@ class Group:
     name_parts: dict[str, str] = field(default_factory=dict)
     best_lr: bool | None = None
     """Whether it is the best by validation of its learning rates; None where they were not swept."""
+    lr_edge: str | None = None
+    """For the best rate, "lowest" or "highest" if no rate beyond it has a result."""
 
     @property
     def cell(self) -> str:
@@ -55,6 +47,22 @@ class Group:
     @property
     def name(self) -> str:
         return self.label(lambda _: True)
+
+    @property
+    def setting(self) -> str:
+        """Its name among the groups of its problem."""
+        return self.label(lambda key: not defines_problem(key))
+
+    @property
+    def title(self) -> str:
+        """The name of its problem."""
+        options = self.label(lambda key: defines_problem(key) and key not in (TASK, LENGTH))
+        length = "" if self.config.get(LENGTH) is None else f"at length {self.config[LENGTH]}"
+        return " ".join(filter(None, (self.task, options, length)))
+
+    def apart_from(self, *keys: str) -> frozenset[tuple[str, Any]]:
+        """Equal for groups that differ in `keys` alone."""
+        return frozenset(item for item in self.config.items() if item[0] not in keys)
 
     def label(self, wanted: Callable[[str], bool]) -> str:
         """The part of the name that comes from the wanted keys."""
@@ -75,6 +83,39 @@ class Group:
         return [run for run in self.runs if run.solved or run.status in ("finished", "diverged")]
 
     @cached_property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def solves(self) -> bool | None:
+        """Whether most runs with a result solve the task; None if the other runs could still tip it."""
+        if 2 * self.solved > len(self.ended):
+            return True
+        return False if 2 * (len(self.ended) - self.solved) >= len(self.runs) else None
+
+    @cached_property
+    def headline(self) -> str:
+        """The metric by which its task is usually judged."""
+        for run in self.runs:
+            name = str(run.result.get("headline"))
+            if f"test/{name}" in run.metrics or len(run.curve(f"val/{name}")[0]):
+                return name
+        return "loss"
+
+    @property
+    def truncate(self) -> float:
+        """The number of steps that training sends the gradient back through."""
+        return self.runs[0].truncate
+
+    @property
+    def trains_on_shorter(self) -> bool:
+        """Whether training sees shorter sequences than validation and the probe do."""
+        shortest, length = self.config.get("task.min_length"), self.config.get(LENGTH)
+        if isinstance(shortest, int) and isinstance(length, int) and shortest < length:
+            return True
+        return any("curriculum" in key and value not in (None, "[]") for key, value in self.config.items())
+
+    @cached_property
     def val_loss(self) -> float:
         return median(run.val_loss for run in self.runs)
 
@@ -89,40 +130,25 @@ class Group:
         return [run.profiles for run in self.runs if run.profiles]
 
 
-def group_runs(runs: Iterable[Run]) -> list[Group]:
-    """Named groups, ordered by problem, cell and settings."""
-    configs = {run: _config_of(run) for run in runs}
-    _mark_versions(configs, "task.data", "fingerprint", defines_problem)
-    _mark_versions(configs, "task.source", "task_source_hash", lambda _: True)
-    _mark_versions(configs, "cell.source", "source_hash", lambda _: True)
-    by_config = group_by(configs, lambda run: frozenset(configs[run].items()))
-    groups = [_group(configs[same[0]], same) for same in by_config]
-    parts = differences([group.config for group in groups])
-    unsettled = {same[0].task: varying(same) for same in group_by(groups, lambda group: group.task)}
-    names = name_parts(
-        [named(part, unsettled[group.task]) for group, part in zip(groups, parts, strict=True)]
-    )
-    for group, part, words in zip(groups, parts, names, strict=True):
-        group.differs, group.name_parts = part, {CELL: group.cell} | words
-    keys = sorted({key for group in groups for key in group.differs} | {CELL}, key=key_order)
-    groups.sort(
-        key=lambda group: [(key in group.name_parts, value_order(group.config.get(key))) for key in keys]
-    )
-    for family in families(groups, RATE):
-        best = min(family, key=lambda group: group.rank)
-        for group in family:
-            group.best_lr = group is best and math.isfinite(best.val_loss)
-    return groups
+def at_best_rates(groups: Iterable[Group]) -> list[Group]:
+    """One group for each setting: the best by validation of those that differ only in their rate."""
+    rates = group_by(groups, lambda group: group.apart_from(RATE))
+    return [min(same, key=lambda group: (not group.ended, group.rank)) for same in rates]
 
 
-def families(groups: Iterable[Group], swept: str) -> list[list[Group]]:
-    """Sets of two or more groups that differ only in `swept`, and in keys that follow it."""
-    found = []
-    having = (group for group in groups if isinstance(group.config.get(swept), int | float))
-    for alike in group_by(having, lambda group: (group.cell, group.task)):
-        settings = [_setting(alike, key, swept) for key in varying(alike) - {swept}]
-        found += group_by(alike, lambda group: tuple(setting[group] for setting in settings))  # noqa: B023
-    return [family for family in found if len(family) > 1]
+def pooled(groups: Sequence[Group], *swept: str) -> Group:
+    """A group that stands for `groups` as one line over `swept`. It keeps what they have in common."""
+    changing, first = varying(groups) | set(swept), groups[0]
+    parts = first.name_parts.items()
+    return Group(
+        {key: value for key, value in first.config.items() if key not in changing},
+        [run for group in groups for run in group.runs],
+        name_parts={
+            key: part
+            for key, part in parts
+            if key not in changing and all(group.name_parts.get(key) == part for group in groups)
+        },
+    )
 
 
 def varying(groups: Sequence[Group]) -> set[str]:
@@ -134,49 +160,3 @@ def median(values: Iterable[float]) -> float:
     """The median of the values that are not nan, or nan."""
     known = [value for value in values if not math.isnan(value)]
     return float(np.median(known)) if known else math.nan
-
-
-def _config_of(run: Run) -> Config:
-    known = {CELL: str(run.result.get("cell") or "unknown"), TASK: str(run.result.get("task") or "unknown")}
-    if not run.config:
-        return known | {UNREADABLE: "unreadable"}
-    return known | {key: value for key, value in run.config.items() if key.partition(".")[0] not in _IGNORED}
-
-
-def _mark_versions(configs: dict[Run, Config], key: str, entry: str, scope: Callable[[str], bool]) -> None:
-    """Add `key` to configs that agree within `scope` although a file's hash, `entry` of the result, changed.
-
-    A run that ended before it recorded the hash joins the majority.
-    """
-    for same in group_by(
-        configs, lambda run: frozenset(item for item in configs[run].items() if scope(item[0]))
-    ):
-        hashes = Counter(run.result[entry] for run in same if run.result.get(entry))
-        for run in same if len(hashes) > 1 else ():
-            configs[run][key] = str(run.result.get(entry) or hashes.most_common(1)[0][0])[:8]
-
-
-def _group(config: Config, runs: list[Run]) -> Group:
-    distinct = group_by(sorted(runs, key=lambda run: value_order(run.seed)), _identity)
-    return Group(config, [twins[0] for twins in distinct], [copy for twins in distinct for copy in twins[1:]])
-
-
-def _identity(run: Run) -> Hashable:
-    """Equal for a copy or an exact repeat of a run, which would pass for another seed's evidence."""
-    if not run.config or not run.result:
-        return run.path
-    return str((run.seed, run.status, run.result.get("steps"), run.metrics))
-
-
-def _setting(groups: Sequence[Group], key: str, swept: str) -> dict[Group, Any]:
-    """Each group's value of `key`, but one mark for values that suit each length, as `cell.chrono` does."""
-    values = {group: group.config.get(key) for group in groups}
-    if swept != LENGTH:
-        return values
-    pairs = {(group.config[LENGTH], value) for group, value in values.items()}
-    lengths = {length for length, _ in pairs}
-    if len(pairs) == len(lengths):
-        return dict.fromkeys(groups, ...)
-    if {pair for pair in pairs if pair[1] in lengths} == {(length, length) for length in lengths}:
-        return {group: ... if value in lengths else value for group, value in values.items()}
-    return values

@@ -1,57 +1,58 @@
-"""The line charts: learning curves, lag profiles, and success against length."""
+"""The line charts: scores against the training step, and the gradient against the lag."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, NullLocator
 from matplotlib.transforms import Bbox
 
-from longlag.report.analyse.configs import LENGTH, group_by
+from longlag.report.analyse.configs import group_by
 from longlag.report.analyse.groups import Group, median
-from longlag.report.analyse.summary import typical
-from longlag.report.draw.panels import Line, Panel, set_title, sheet
-from longlag.report.draw.style import GREY, log_y
+from longlag.report.analyse.summary import baseline, relevant_lag
+from longlag.report.draw.axes import ONE_EDGE, draw_baselines, fit_decades, fit_scores, metric_label
+from longlag.report.draw.panels import Line, Panel, choose_panels, draw_legends, left_out, set_title, sheet
+from longlag.report.draw.picture import Drawn
+from longlag.report.draw.style import GREY
 from longlag.report.read.profiles import quantile
-from longlag.report.read.runs import Run
-from longlag.report.text import clipped, number
+from longlag.report.text import clipped
 
 _MOST_POINTS = 500
+_BANDS = "Lines are medians, and bands the range over seeds."
+_SQUARES = " Squares only show where each line runs."
+_GRADIENT_NORM = "train/grad_norm"
 
 
-def learning_curves(panels: Sequence[Panel]) -> Figure:
+def learning_curves(groups: Sequence[Group], colours: Mapping[str, str]) -> Drawn | None:
     """Validation loss by step, and while there is room the norm of the weights' gradient beside it."""
-    shown = {"val/loss": "validation loss", "train/grad_norm": "weight gradient norm"}
-    keys = list(shown)[: 2 if len(panels) <= 3 else 1]
-    columns = 2 if len(panels) <= 4 else 3 if len(panels) <= 9 else 4
-    mark = Line2D([], [], color=GREY, ls="--", lw=0.8, label="no memory")
-    figure, grid = sheet(panels, len(keys), columns, [mark])
-    drawn = [line.group for panel in panels for line in panel.lines]
-    for panel, row in zip(panels, grid, strict=True):
-        groups = [line.group for line in panel.lines]
-        draw_baseline(row[0], groups)
-        # One scale for each problem, or a panel in which nothing is learned would look like the rest.
-        rivals = [group for group in drawn if group.problem == groups[0].problem]
-        for axes, key in zip(row, keys, strict=True):
-            for line in panel.lines:
-                _learning_band(axes, line, key)
-            scale_losses(axes, rivals, key)
-            axes.set_xlim(left=0)
-            axes.set(xlabel="training step", ylabel=shown[key])
-            set_title(axes, *panel.title)
-    return figure
+    having = [group for group in groups if any(run.curves is not None for run in group.runs)]
+    if not (panels := choose_panels(having, colours)):
+        return None
+    if len(panels) > 3:
+        return _by_step(panels, ["val/loss"], left_out(groups, having, panels))
+    note = " The norm of the weights' gradient is taken before clipping."
+    return _by_step(panels, ["val/loss", _GRADIENT_NORM], note + left_out(groups, having, panels))
 
 
-def lag_profiles(panels: Sequence[Panel]) -> Figure:
+def metric_curves(groups: Sequence[Group], colours: Mapping[str, str]) -> Drawn | None:
+    """The main metric by step, for the tasks where that is not the loss."""
+    wanted = [group for group in groups if group.headline != "loss"]
+    having = [g for g in wanted if any(len(run.curve(f"val/{g.headline}")[0]) for run in g.runs)]
+    panels = choose_panels(having, colours)
+    return _by_step(panels, ["val/{}"], left_out(wanted, having, panels)) if panels else None
+
+
+def lag_profiles(groups: Sequence[Group], colours: Mapping[str, str]) -> Drawn | None:
     """The gradient against lag, before and after training, side by side on one scale."""
+    having = [group for group in groups if group.profiles]
+    if not (panels := choose_panels(having, colours)):
+        return None
     figure, grid = sheet(panels, 2, 2 if len(panels) <= 3 else 4)
+    compressed = ends = False
     for panel, pair in zip(panels, grid, strict=True):
+        medians = []
         for axes, trained in zip(pair, (False, True), strict=True):
-            for line in panel.lines:
-                _profile_band(axes, line, trained)
+            medians += [_profile_band(axes, line, trained) for line in panel.lines]
             axes.set_title("after training" if trained else "before training", fontsize=7.5)
             axes.set_xlabel("lag (steps back)")
             axes.margins(x=0.01)
@@ -59,58 +60,33 @@ def lag_profiles(panels: Sequence[Panel]) -> Figure:
         heading = clipped(" ".join(panel.title), int(15 * span.width * figure.get_figwidth()))
         figure.text(sum(span.intervalx) / 2, span.y1 + 0.21 / figure.get_figheight(), heading, ha="center")
         limits = [limit for axes in pair for limit in axes.dataLim.intervaly if math.isfinite(limit)]
-        low, high = min(-1, *limits, 0), max(0, *limits, 0)
-        for axes in pair:
-            axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
-            if low < -5000:  # five digits would run into the label
-                axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        depths = [np.abs(curve[np.isfinite(curve)]).max() for curve in medians if np.isfinite(curve).any()]
+        compressed |= fit_decades(pair, depths, min(limits, default=0), max(limits, default=0))
+        ends |= any(line.get_marker() == "v" for axes in pair for line in axes.lines)
         pair[0].set_ylabel("log10 relative gradient")
-    return figure
+        lags = [lag for line in panel.lines if (lag := relevant_lag(line.group)) is not None]
+        for axes in pair if lags else ():
+            axes.axvline(median(lags), color=GREY, lw=0.8, zorder=1, label="lag that the task needs")
+    draw_legends(figure, panels, grid)
+    caption = (
+        "A unit vector is sent back from the last scored step. This is the norm of its gradient over the "
+        "whole state, relative to lag 0: a flat line carries a learning signal all the way back, and -1 is "
+        f"a tenth of it. {_BANDS}"
+    )
+    caption += _SQUARES * any(len(panel.lines) > 1 for panel in panels)
+    caption += " Beyond a triangle the gradient is exactly zero, or is cut by training.truncate." * ends
+    caption += " Where curves lie many decades apart, the axis is compressed away from 0." * compressed
+    return Drawn(figure, caption + left_out(groups, having, panels))
 
 
-def success_by_length(series: Mapping[Group, list[Group]], panels: Sequence[Panel]) -> Figure:
-    """The share of runs that solve the task at each length. The panels' groups are keys of `series`."""
-    figure, grid = sheet(panels, 1, 2 if len(panels) == 4 else min(len(panels), 3))
-    for panel, (axes,) in zip(panels, grid, strict=True):
-        for line in panel.lines:
-            lengths = [group.config[LENGTH] for group in series[line.group]]
-            shares = [100 * group.solved / len(group.runs) for group in series[line.group]]
-            # Cells often tie at 0 and at 100: rings of falling size keep them all in sight.
-            look = {"c": line.colour, "ls": line.dashes, "ms": 4.5 * line.width - 1, "mfc": "none"}
-            axes.plot(lengths, shares, marker="o", **look)
-        ticks = sorted({group.config[LENGTH] for line in panel.lines for group in series[line.group]})
-        axes.set_xscale("log" if ticks[0] > 0 and ticks[-1] >= 8 * ticks[0] else "linear")
-        axes.xaxis.set_major_locator(FixedLocator(ticks, nbins=8 if len(grid) < 3 else 5))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.set(xlabel="length", ylabel="runs solved (%)", ylim=(-7, 107), yticks=[0, 50, 100])
-        set_title(axes, *panel.title)
-    return figure
-
-
-def draw_baseline(axes: Axes, groups: Sequence[Group]) -> None:
-    if not math.isnan(baseline := median(typical(group, "baseline") for group in groups)):
-        axes.axhline(baseline, color=GREY, ls="--", lw=0.8, zorder=1.5)
-
-
-def scale_losses(axes: Axes, groups: Sequence[Group], key: str, ticks: int = 6) -> None:
-    """Fit the y axis to the groups' curves. The last gasp of a diverging loss may leave the frame."""
-    runs = [run for group in groups for run in group.runs]
-    if not (curves := [values for run in runs if len(values := run.curve(key)[1])]):
-        return
-    baselines = [run.number("baseline") for run in runs if key == "val/loss"]
-    values = np.concatenate([*curves, baselines])
-    values = values[(values == 0) | ((np.abs(values) > 1e-100) & (np.abs(values) < 1e100))]
-    if key == "val/loss" and (start := median(curve[0] for curve in curves)) > 0:
+def fit_curves(axes: Axes, groups: Sequence[Group], key: str, ticks: int = 6) -> tuple[float, float]:
+    """Fit the y axis to the groups' curves, but for the last gasp of a diverging loss."""
+    curves = [values for group in groups for run in group.runs if len(values := run.curve(key)[1])]
+    marks = [baseline(group, key.removeprefix("val/")) for group in groups if key.startswith("val/")]
+    values = np.concatenate([*curves, marks])
+    if key == "val/loss" and (start := median([*(curve[0] for curve in curves), *marks[:1]])) > 0:
         values = values[values <= 100 * start]
-    positive = values[values > 0]
-    if len(positive) and values.min() >= 0 and positive.max() > 20 * positive.min():
-        log_y(axes, ticks)
-        room = (positive.max() / positive.min()) ** 0.07
-        axes.set_ylim(positive.min() / room, positive.max() * room)
-    elif len(values):
-        margin = 0.08 * (np.ptp(values) or abs(values[0]) or 1)
-        axes.set_ylim(values.min() - margin, values.max() + margin)
+    return fit_scores(axes, values, ticks)
 
 
 def thinned(length: int) -> np.ndarray:
@@ -118,28 +94,60 @@ def thinned(length: int) -> np.ndarray:
     return np.linspace(0, length - 1, min(length, _MOST_POINTS)).round().astype(int)
 
 
-def _learning_band(axes: Axes, line: Line, key: str) -> None:
-    curves: list[tuple[Run, np.ndarray, np.ndarray]] = [(run, *run.curve(key)) for run in line.group.runs]
-    if not (curves := [curve for curve in curves if len(curve[1])]):
-        return
+def _by_step(panels: Sequence[Panel], keys: list[str], note: str) -> Drawn:
+    """`{}` in a key stands for the main metric of each panel."""
+    count = len(panels) * len(keys)
+    figure, grid = sheet(panels, len(keys), 1 if count == 1 else 2 if len(panels) <= 4 else 3 + (count > 9))
+    drawn, squeezed = [line.group for panel in panels for line in panel.lines], False
+    for panel, row in zip(panels, grid, strict=True):
+        first = panel.lines[0].group
+        # One scale for each problem, or a panel in which nothing is learned would look like the rest.
+        rivals = [group for group in drawn if group.problem == first.problem]
+        for axes, key in zip(row, (key.format(first.headline) for key in keys), strict=True):
+            label = "weight gradient norm" if key == _GRADIENT_NORM else metric_label(key)
+            axes.set(xlabel="training step", ylabel=label)
+            if key != _GRADIENT_NORM:
+                draw_baselines(axes, rivals, key.removeprefix("val/"))
+            limits = fit_curves(axes, rivals, key)
+            for line in panel.lines:
+                squeezed |= _learning_band(axes, line, key, limits)
+            axes.set_xlim(left=0)
+            set_title(axes, *panel.title)
+    draw_legends(figure, panels, grid)
+    diverged = any(run.status == "diverged" for group in drawn for run in group.runs)
+    caption = (
+        f"{_BANDS} A dot marks the last validation of a run{', or a cross if it then diverged' * diverged}. "
+        "A finished run's last score is held until the longest run of its group ends."
+    )
+    caption += _SQUARES * any(len(panel.lines) > 1 for panel in panels)
+    return Drawn(figure, caption + ONE_EDGE * squeezed + note)
+
+
+def _learning_band(axes: Axes, line: Line, key: str, limits: tuple[float, float]) -> bool:
+    """Gives whether some value had to be moved within `limits`."""
+    found = [(run, *run.curve(key)) for run in line.group.runs]
+    if not (curves := [(run, steps, np.clip(values, *limits)) for run, steps, values in found if len(steps)]):
+        return False
     grid = np.unique(np.concatenate([steps for _, steps, _ in curves]))
     grid = grid[thinned(len(grid))]
     # Runs that solve the task stop first. Were they to leave the median, it would jump back to the others.
-    held = [None if run.status == "finished" and key == "val/loss" else np.nan for run, _, _ in curves]
+    held = [None if run.status == "finished" and key != _GRADIENT_NORM else np.nan for run, _, _ in curves]
     seeds = [np.interp(grid, x, y, np.nan, right) for (_, x, y), right in zip(curves, held, strict=True)]
     _band(axes, line, grid, np.array(seeds))
-    if key == "val/loss":
+    if key != _GRADIENT_NORM:
         for same in group_by(curves, lambda curve: curve[0].status == "diverged"):
             ends = np.array([(steps[-1], values[-1]) for _, steps, values in same])
             marker, size = ("x", 5) if same[0][0].status == "diverged" else ("o", 2.5)
             axes.plot(*ends.T, ls="", marker=marker, ms=size, color=line.colour)
+    return any((np.clip(values, *limits) != values).any() for _, _, values in found)
 
 
-def _profile_band(axes: Axes, line: Line, trained: bool) -> None:
+def _profile_band(axes: Axes, line: Line, trained: bool) -> np.ndarray:
+    """Gives the median that it drew."""
     probe = -1 if trained else 0
     having = [profiles for profiles in line.group.profiles if (profiles.steps[probe] > 0) == trained]
     if not having:
-        return
+        return np.empty(0)
     lags = max(having, key=lambda profiles: profiles.lags[-1]).lags
     seeds = []
     for profiles in having:
@@ -150,6 +158,7 @@ def _profile_band(axes: Axes, line: Line, trained: bool) -> None:
     finite = np.flatnonzero(np.isfinite(middle))
     if len(finite) and np.isneginf(middle[finite[-1] :]).any():
         axes.plot(lags[finite[-1]], middle[finite[-1]], marker="v", ms=5, color=line.colour)
+    return middle
 
 
 def _band(axes: Axes, line: Line, x: np.ndarray, seeds: np.ndarray) -> np.ndarray:
@@ -158,5 +167,12 @@ def _band(axes: Axes, line: Line, x: np.ndarray, seeds: np.ndarray) -> np.ndarra
     if len(seeds) > 1:
         axes.fill_between(x, quantile(finite, 0), quantile(finite, 1), color=line.colour, alpha=0.18, lw=0)
     middle = quantile(seeds, 0.5)
-    axes.plot(x, middle, color=line.colour, ls=line.dashes, lw=line.width, marker="." if len(x) == 1 else "")
+    axes.plot(x, middle, color=line.colour, ls=line.dashes, lw=1.3, marker="." if len(x) == 1 else "")
+    known = np.isfinite(middle)
+    if line.phase is not None and known.sum() > 1:
+        # Curves often coincide, as at the baseline. Markers at other places for each show all that are there.
+        places = x[known][0] + np.ptp(x[known]) * (np.arange(3) + line.phase) / 3
+        scale = axes.yaxis.get_transform()
+        heights = scale.inverted().transform(np.interp(places, x[known], scale.transform(middle[known])))
+        axes.plot(places, heights, "s", color=line.colour, ms=3.2, mfc="white", mew=0.9, zorder=3)
     return middle

@@ -1,62 +1,32 @@
-"""The report's figures, with their captions."""
+"""The report's figures, in the order of the page."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
-from functools import partial
+from collections.abc import Sequence
 
-from matplotlib.figure import Figure
-
-from longlag.report.analyse.findings import length_series
 from longlag.report.analyse.groups import Group
-from longlag.report.draw import curves
-from longlag.report.draw.heat_maps import heat_maps
-from longlag.report.draw.panels import Panel, choose_panels
+from longlag.report.draw import curves, heat_maps, lengths, points
 from longlag.report.draw.picture import Picture, picture
-from longlag.report.draw.style import styled
+from longlag.report.draw.style import cell_colours, styled
 
-_CAPTIONS = {
-    "success_by_length": "The share of runs that solved the task, out of all that were tried.",
-    "learning_curves": (
-        "Lines are medians, and bands the range over seeds. A dot marks the end of a run, and a cross its "
-        "divergence. A finished run's last loss is held until the group's longest run ends. The norm of the "
-        "weights' gradient is taken before clipping."
-    ),
-    "lag_profiles": (
-        "A unit vector is sent back from the last scored step. This is the norm of its gradient over the "
-        "whole state, relative to lag 0: a flat line carries a learning signal all the way back, and each "
-        "unit down is ten times less. Lines are medians, and bands the range over seeds. Beyond a triangle "
-        "the gradient is exactly zero."
-    ),
-    "heat_maps": (
-        "The same gradient at every probe of each group's middle seed, above that run's validation loss. "
-        "Yellow arrives whole, purple has vanished, red has grown, and grey was not measured."
-    ),
+# Each function writes its own caption, as only it knows what it drew. It gives None if it has no data.
+FIGURES = {
+    "reach": ("Reach and gradient horizon", lengths.reach),
+    "success_by_length": ("Success by length", lengths.success_by_length),
+    "test_lengths": ("Score by test length", points.by_test_length),
+    "metric_curves": ("Score by training step", curves.metric_curves),
+    "learning_curves": ("Learning curves", curves.learning_curves),
+    "learning_rates": ("Score by learning rate", points.by_learning_rate),
+    "state_sizes": ("Score by state size", points.by_state_size),
+    "lag_profiles": ("Lag profiles", curves.lag_profiles),
+    "heat_maps": ("Heat maps", heat_maps.heat_maps),
 }
-NAMES = tuple(_CAPTIONS)
-_PARTIAL = " {} of {} groups are drawn: each cell's best by validation that have data. --where picks others."
 
 
 @styled()
-def draw_figures(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Picture]:
-    """Draw every figure that the runs have data for."""
-    trained = choose_panels([g for g in groups if any(run.curves is not None for run in g.runs)], colours)
-    probed = choose_panels([group for group in groups if group.profiles], colours)
-    series = length_series(groups)
-    figures: dict[str, tuple[Callable[[list[Panel]], Figure], list[Panel], Sized]] = {
-        "success_by_length": (
-            partial(curves.success_by_length, series),
-            choose_panels([*series], colours),
-            series,
-        ),
-        "learning_curves": (curves.learning_curves, trained, groups),
-        "lag_profiles": (curves.lag_profiles, probed, groups),
-        "heat_maps": (heat_maps, probed, groups),
-    }
-    pictures = []
-    for name, (draw, panels, candidates) in figures.items():
-        if not panels:
-            continue
-        caption = _CAPTIONS[name]
-        if (drawn := sum(len(panel.lines) for panel in panels)) < len(candidates):
-            caption += _PARTIAL.format(drawn, len(candidates))
-        pictures.append(picture(name, name.replace("_", " ").capitalize(), caption, draw(panels)))
-    return pictures
+def draw_figures(groups: Sequence[Group]) -> list[Picture]:
+    """Every figure that the runs have data for."""
+    colours = cell_colours(group.cell for group in groups)
+    return [
+        picture(name, title, drawn.caption, drawn.figure)
+        for name, (title, draw) in FIGURES.items()
+        if (drawn := draw(groups, colours))
+    ]

@@ -1,7 +1,7 @@
 """The gradient by training step and lag, above the loss of the same run."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,18 +9,23 @@ from matplotlib.figure import Figure
 
 from longlag.report.analyse.configs import CELL, group_by
 from longlag.report.analyse.groups import Group
-from longlag.report.draw.curves import draw_baseline, scale_losses, thinned
-from longlag.report.draw.lag_map import colour_scale, draw_colour_bar, draw_map
-from longlag.report.draw.panels import Line, Panel, set_title, title_width
+from longlag.report.draw.axes import draw_baselines
+from longlag.report.draw.curves import fit_curves, thinned
+from longlag.report.draw.lag_map import FLOOR, colour_scale, draw_colour_bar, draw_map
+from longlag.report.draw.panels import Line, choose_panels, left_out, set_title, title_width
+from longlag.report.draw.picture import Drawn
 from longlag.report.draw.style import axes_at
 from longlag.report.read.profiles import Profiles
 from longlag.report.read.runs import Run
 from longlag.report.text import clipped
 
 
-def heat_maps(panels: Sequence[Panel]) -> Figure:
+def heat_maps(groups: Sequence[Group], colours: Mapping[str, str]) -> Drawn | None:
     """One map for each group that has a profile, all on one colour scale."""
-    lines = [line for panel in panels for line in panel.lines if line.group.profiles]
+    having = [group for group in groups if group.profiles]
+    if not (panels := choose_panels(having, colours)):
+        return None
+    lines = [line for panel in panels for line in panel.lines]
     columns = len(lines) if len(lines) <= 4 else 3 if len(lines) in (5, 6, 9) else 4 if len(lines) < 9 else 6
     width, tall = (3.2, 1.5) if columns == 1 else (6.1 / columns, 1.4) if columns <= 4 else (1.55, 1.0)
     runs = {line.group: _typical_run(line.group) for line in lines}
@@ -45,7 +50,7 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
         run, profiles = runs[line.group]
         draw_map(above, profiles.steps, profiles.lags, profiles.log10, scale)
         _draw_loss(below, line, run)
-        scale_losses(below, problems[line.group.problem], "val/loss", ticks=4)
+        fit_curves(below, problems[line.group.problem], "val/loss", ticks=4)
         end = max(profiles.steps[-1], *run.curve("val/loss")[0][-1:], 1)
         above.set(xlim=(0, end), xticks=[])
         below.set(xlim=(0, end), xlabel="training step")
@@ -59,7 +64,14 @@ def heat_maps(panels: Sequence[Panel]) -> Figure:
             below.set_yticks([])
         set_title(above, f"{line.group.cell}, seed {run.seed}", *titles[index])
     draw_colour_bar(axes_at(figure, columns * width + 0.2, header, 0.1, tall + 0.62), scale, highest)
-    return figure
+    caption = (
+        "The gradient by lag at every probe of each group's middle seed, relative to lag 0. Below it is "
+        "that run's validation loss, with the baseline dashed. Yellow arrives whole, and dark purple is "
+        f"1e{FLOOR} of it or less."
+    )
+    caption += " Red has grown." * bool(scale.norm.vmax)
+    caption += " Grey was not measured." * any(np.isnan(found.log10).any() for _, found in runs.values())
+    return Drawn(figure, caption + left_out(groups, having, panels))
 
 
 def _typical_run(group: Group) -> tuple[Run, Profiles]:
@@ -84,4 +96,4 @@ def _draw_loss(axes: Axes, line: Line, run: Run) -> None:
         ms=3,
         clip_on=len(steps) > 1,
     )
-    draw_baseline(axes, [line.group])
+    draw_baselines(axes, [line.group], "loss")

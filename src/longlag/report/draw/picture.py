@@ -10,6 +10,11 @@ from matplotlib.figure import Figure
 DPI = 200
 
 
+class Drawn(NamedTuple):
+    figure: Figure
+    caption: str
+
+
 class Picture(NamedTuple):
     """A figure on a page. `name` is that of its files, without a suffix."""
 

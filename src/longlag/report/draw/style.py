@@ -17,6 +17,8 @@ PALETTE = (
     *("#D55E00", "#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#E69F00", "#000000", "#332288"),
     *("#999933", "#882255", "#44AA99", "#DDCC77", "#AA4499", "#117733", "#CC6677", "#88CCEE"),
 )
+DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
+MARKERS = "os^DvP<X>*h"
 # These keep the first colours in every report, so that the figures of one paper agree.
 _USUAL_CELLS = ("rnn", "lstm", "gru", "gru_torch")
 _RC: dict[Any, Any] = {
@@ -57,7 +59,7 @@ def styled() -> Iterator[None]:
 
 
 def cell_colours(cells: Iterable[str]) -> dict[str, str]:
-    """One colour for each cell."""
+    """One colour for each cell. Past sixteen cells they repeat, and dashes or markers tell those apart."""
     names = set(cells)
     usual = {name: PALETTE[index] for index, name in enumerate(_USUAL_CELLS) if name in names}
     free = PALETTE[len(_USUAL_CELLS) :] + PALETTE[: len(_USUAL_CELLS)]

@@ -1,5 +1,6 @@
 """A run's lag profiles, reduced to what a comparison needs."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,8 +29,11 @@ class Profiles:
         return self.log10[:, np.abs(self.lags - lag).argmin()]
 
 
-def read_profiles(path: Path) -> Profiles | None:
-    """The profiles in a gradient_flow.parquet, or None if it holds no probe."""
+def read_profiles(path: Path, truncate: float = math.inf) -> Profiles | None:
+    """The profiles in a gradient_flow.parquet, or None if it holds no probe.
+
+    The probe goes back through every step. Training gets nothing from lag `truncate` on, and so it is here.
+    """
     with path.open("rb") as stream:
         file = pq.ParquetFile(stream, read_dictionary=["source"])
         table = file.read(["source", "step", "lag", "log10_norm", "count"], use_threads=False)
@@ -43,6 +47,7 @@ def read_profiles(path: Path) -> Profiles | None:
     kept = np.isin(lag, lags, kind="table")
     steps, row = np.unique(step[kept], return_inverse=True)
     log10 = _whole_state((len(steps), len(lags)), (row, np.searchsorted(lags, lag[kept])), value[kept])
+    log10[(lags >= truncate) & ~np.isnan(log10)] = -np.inf
     return Profiles(steps, lags, log10 - np.where(np.isfinite(log10[:, :1]), log10[:, :1], 0), far_lag)
 
 

@@ -41,6 +41,8 @@ class Run:
     result: dict[str, Any] = field(default_factory=dict)
     curves: pd.DataFrame | None = None
     profiles: Profiles | None = None
+    typed: dict[str, str] = field(default_factory=dict)
+    """The keys and values on the command line that made it."""
     damage: list[str] = field(default_factory=list)
 
     @property
@@ -68,6 +70,16 @@ class Run:
             return math.inf if self.status == "diverged" else math.nan
         values = self.curve("val/loss")[1]
         return self.metrics.get("val/loss", float(values.min()) if len(values) else math.nan)
+
+    @property
+    def truncate(self) -> float:
+        """The number of steps that training sends the gradient back through."""
+        steps = self.config.get("training.truncate")
+        return steps if isinstance(steps, int) else math.inf
+
+    def version(self, entry: str) -> str:
+        """A short form of a hash in the result, or "" if it is not known."""
+        return str(self.result.get(entry) or "")[:8]
 
     def number(self, key: str) -> float:
         """A number of result.json, or nan."""
@@ -167,7 +179,7 @@ def _read_run(path: Path) -> Run:
     run.config = run.read("config.yaml", _read_config) or {}
     if run.status != "unreadable":
         run.curves = run.read("metrics.csv", _read_curves)
-        run.profiles = run.read(FLOW_FILE, read_profiles)
+        run.profiles = run.read(FLOW_FILE, lambda file: read_profiles(file, run.truncate))
     if run.result:
         run.result["fingerprint"] = run.read("task.json", _read_fingerprint)
     if not run.result and run.curves is not None:

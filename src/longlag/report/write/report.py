@@ -6,14 +6,17 @@ from typing import Any
 
 from longlag.errors import LonglagError, unknown
 from longlag.report.analyse.configs import CELL, TASK, Config, as_typed, group_by, is_unused_size
-from longlag.report.analyse.findings import findings
-from longlag.report.analyse.groups import Group, group_runs, varying
+from longlag.report.analyse.findings import comparisons, findings
+from longlag.report.analyse.grouping import group_runs
+from longlag.report.analyse.groups import Group, varying
+from longlag.report.analyse.significance import pair_level
 from longlag.report.analyse.summary import summarise
-from longlag.report.draw.figures import NAMES, draw_figures
+from longlag.report.draw.figures import FIGURES, draw_figures
 from longlag.report.draw.style import cell_colours
 from longlag.report.read.runs import Places, Run, paths_of, read_runs
 from longlag.report.text import counted, listed, number, printable
 from longlag.report.write.folder import write_files
+from longlag.report.write.latex import as_latex
 from longlag.report.write.page import render_page
 from longlag.report.write.table import BEST_MARK, as_csv, display_table
 from longlag.report.write.terminal import print_report
@@ -22,7 +25,7 @@ from longlag.report.write.terminal import print_report
 def write_report(dirs: Places, out: str | Path | None = None, where: str | Sequence[str] = ()) -> Path:
     """Compare the runs in or below `dirs`, print the table, and return the path of report.html.
 
-    The page, summary.csv and figures/ go into `out`, or else the first directory. Each entry of `where`,
+    The page, the tables and figures/ go into `out`, or else the first directory. Each entry of `where`,
     such as `"task.length=100,200"`, keeps only the runs that have one of those values.
     """
     folders, where = paths_of(dirs), [where] if isinstance(where, str) else where
@@ -35,19 +38,23 @@ def write_report(dirs: Places, out: str | Path | None = None, where: str | Seque
     out = Path(out or folders[0]).expanduser()
     page = out / "report.html"
     scope = f"{counted(sum(len(group.runs) for group in groups), 'run')} in {counted(len(groups), 'group')}"
-    pictures = draw_figures(groups, colours)
+    pictures = draw_figures(groups)
     # An earlier report's figure must not pass for this one's.
-    files: dict[str, bytes | None] = {f"figures/{n}.{kind}": None for n in NAMES for kind in ("png", "pdf")}
+    files: dict[str, bytes | None] = {f"figures/{n}.{kind}": None for n in FIGURES for kind in ("png", "pdf")}
     files |= {f"figures/{name}": content for drawn in pictures for name, content in drawn.files.items()}
     files["summary.csv"] = as_csv(rows)
+    files["summary.tex"] = as_latex(groups, rows)
     files[page.name] = render_page(
         "report.html",
-        title=printable(f"{listed(list(colours))} on {listed(sorted({group.task for group in groups}))}"),
+        title=printable(f"{listed(sorted(colours))} on {listed(sorted({group.task for group in groups}))}"),
         scope=" ".join([scope, *(f"with {condition}" for condition in where)]),
         findings=found,
         table=display_table(rows),
         swatches=[colours[group.cell] for group in groups],
         best_mark=BEST_MARK if any(group.best_lr for group in groups) else None,
+        shortcuts=sorted({row["shortcut"] for row in rows if row.get("shortcut")}),
+        comparisons=comparisons(groups),
+        level=pair_level(groups),
         notes=notes,
         pictures=pictures,
         settings=_settings(groups),

@@ -16,9 +16,7 @@ BEST_MARK = "*"
 
 def display_table(rows: Sequence[Row], brief: bool = False) -> tuple[list[str], list[list[str]]]:
     """Headings and cells. Columns that no group fills are left out, and with `brief` the lesser ones too."""
-    lags = {row["far_lag"] for row in rows} - {None}
-    gradient = f"gradient at lag {number(*lags)}" if len(lags) == 1 else "gradient at longest lag"
-    cells = [_cells(row, gradient, brief) for row in rows]
+    cells = [_cells(row, brief) | _gradient_cell(row, rows, brief) for row in rows]
     headings = [heading for heading in cells[0] if any(row[heading] != ABSENT for row in cells)]
     return headings, [[row[heading] for heading in headings] for row in cells]
 
@@ -39,29 +37,42 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if risky or str(value).startswith(("\t", "\r")) else value
 
 
-def _cells(row: Row, gradient: str, brief: bool) -> dict[str, str]:
+def _cells(row: Row, brief: bool) -> dict[str, str]:
+    solved = ABSENT
+    if row["solved_low"] is not None:
+        solved = f"{row['solved']}/{row['with_result']}"
+        solved += "" if brief else f" [{row['solved_low']:.0%}, {row['solved_high']:.0%}]"
     cells = {
         "group": f"{row['group']} {BEST_MARK}" if row["best_lr"] else row["group"],
         "runs": str(row["tried"]) if row["solved"] is None else ABSENT,
-        "solved": ABSENT if row["solved"] is None else f"{row['solved']}/{row['tried']}",
+        "solved": solved,
         "not finished": ", ".join(f"{row[kind]} {kind}" for kind in OUTCOMES[1:] if row[kind]) or ABSENT,
         "steps to solve": number(row["steps_to_solve"]),
         "seconds to solve": number(row["seconds_to_solve"]),
         "val loss": ABSENT if brief and row["best_lr"] is None else number(row["val/loss"]),
     }
-    for name in row:
-        metric = name.partition("/")[2]
-        words = metric.replace("/", " ").replace("_", " ")
-        if f"{name}_n" in row and not (brief and "/" in metric):
-            margin = math.nan if row[f"{name}_high"] is None else row[f"{name}_high"] - row[name]
-            cells[f"test {words}"] = ABSENT if row[name] is None else interval(row[name], margin)
-            if f"baseline/{metric}" in row:
-                cells[f"baseline {words}"] = number(row[f"baseline/{metric}"])
-        if name in ("test/loss", "baseline"):
-            cells["baseline"] = number(row["baseline"])
+    # Other test lengths have a figure and a finding: a column for each would push the rest off the page.
+    for name in (name for name in row if f"{name}_n" in row and name.count("/") == 1):
+        metric = name.removeprefix("test/")
+        words = metric.replace("_", " ")
+        ends = [math.nan if row[key] is None else row[key] for key in (name, f"{name}_low", f"{name}_high")]
+        cells[f"test {words}"] = interval(*ends)
+        for kind in ("baseline", "shortcut"):
+            value = row["baseline"] if (kind, metric) == ("baseline", "loss") else row.get(f"{kind}/{metric}")
+            cells[kind if metric == "loss" else f"{kind} {words}"] = number(value)
+    cells.setdefault("baseline", number(row["baseline"]))
     cells["width"] = ABSENT if brief else number(row["hidden_size"])
     cells["params" if brief else "parameters"] = number(row["parameters"])
-    moments = [power(row[f"log10_gradient_{when}"]) for when in ("before", "after")]
-    heading = gradient if brief else f"{gradient}, before → after training"
-    cells[heading] = ABSENT if row["far_lag"] is None else " → ".join(moments)
+    cells["state size"] = number(row["state_size"])
     return cells
+
+
+def _gradient_cell(row: Row, rows: Sequence[Row], brief: bool) -> dict[str, str]:
+    """At the lag that the task needs, if every probed group knows it, and else at the longest."""
+    needed = all(other["relevant_lag"] is not None for other in rows if other["far_lag"] is not None)
+    key, stem = ("relevant_lag", "log10_relevant") if needed else ("far_lag", "log10_gradient")
+    lags = {other[key] for other in rows} - {None}
+    lag = f"lag {number(*lags)}" if len(lags) == 1 else "needed lag" if needed else "longest lag"
+    heading = f"gradient at {lag}" + ("" if brief else ", start → end")
+    moments = [power(row[f"{stem}_{when}"]) for when in ("before", "after")]
+    return {heading: ABSENT if row["far_lag"] is None else " → ".join(moments)}

@@ -59,7 +59,7 @@ def _spare(headings: list[str]) -> list[str]:
     """The columns that may go, the least wanted first. A metric with a baseline is the task's main one."""
     tests = [heading for heading in headings if heading.startswith("test ") and heading != "test loss"]
     lesser = [heading for heading in tests if heading.replace("test", "baseline", 1) not in headings]
-    starts = ("val loss", "gradient", "seconds", "baseline ", "params")
+    starts = ("val loss", "gradient", "seconds", "state size", "params", "shortcut", "baseline ")
     return lesser[::-1] + [heading for start in starts for heading in headings if heading.startswith(start)]
 
 
@@ -73,5 +73,5 @@ def _text(text: str, style: str = "") -> Text:
     """Text that is neither markup nor escape codes, in characters that the terminal has."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     if not encoding.lower().startswith("utf"):
-        text = text.replace("±", "+-").replace("→", "->")
+        text = text.replace("→", "->")
     return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
