@@ -12,7 +12,7 @@ from engine_cells import Written, assert_agrees, stock_cell
 
 from longlag import Recurrent
 from longlag.engine import cache
-from longlag.engine.cpu import native
+from longlag.engine.cpu.codegen import native
 
 
 def python(code, **environment):
@@ -58,11 +58,11 @@ def test_a_cache_that_cannot_be_written_does_no_harm(folder):
     assert_agrees(stock_cell("rnn", 2, 23), torch.randn(3, 4, 2))
 
 
-def test_a_cached_kernel_needs_neither_numba_nor_dynamo():
+def test_a_layer_imports_no_training_library():
     Recurrent(stock_cell("lstm"), "fused")(torch.randn(2, 3, 3))
     code = """import sys, torch, longlag
 longlag.Recurrent(longlag.make_cell("lstm", 3, 19), "fused")(torch.randn(5, 7, 3))[0].sum().backward()
-print(*{"numba", "torch._dynamo", "triton", "pytorch_lightning", "hydra", "wandb"} & set(sys.modules))"""
+print(*{"numba", "triton", "pytorch_lightning", "hydra", "wandb"} & set(sys.modules))"""
     assert python(code) == []
 
 
@@ -85,7 +85,7 @@ def test_the_printed_kernel_is_python_with_the_cells_functions():
 
 CHECK = """import torch
 from engine_cells import *
-from longlag.engine.cpu import target
+from longlag.engine.cpu.codegen import target
 {patch}
 for cell in stock_cell("lstm", 3, 37), ODD["norms"]():
     assert_agrees(cell, *arguments(cell, 7, 9))

@@ -18,7 +18,7 @@ def directory() -> Path:
 @functools.cache
 def source_digest(folder: Path) -> str:
     """Changes whenever a Python file of the folder does."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:

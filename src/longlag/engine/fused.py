@@ -79,7 +79,7 @@ def _build(cell: Cell, x: Tensor, state: State) -> _Entry:
 
 def _back_end(traced: Trace, device: torch.device) -> function.Kernel:
     if device.type == "cpu":
-        from longlag.engine.cpu.kernel import CpuKernel
+        from longlag.engine.cpu.rows.kernel import CpuKernel
 
         return CpuKernel(make_plan(traced))
     if importlib.util.find_spec("triton") is None:

@@ -1,1 +1,1 @@
-"""The CPU back end: Numba kernels, kept on disk as machine code."""
+"""The CPU back end: kernels written as Python source, and compiled by LLVM."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from longlag.engine.cpu.target import target
+from longlag.engine.cpu.codegen.target import target
 from longlag.engine.graph import Node
 from longlag.engine.plan import Plan, aligned
 from longlag.engine.weights import Packer

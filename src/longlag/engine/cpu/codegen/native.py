@@ -12,7 +12,8 @@ import llvmlite.binding as llvm
 import torch
 
 from longlag.engine import cache
-from longlag.engine.cpu.target import target
+from longlag.engine.cpu.codegen.target import target
+from longlag.engine.cpu.codegen.translate import translate
 
 _Routine = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -26,25 +27,32 @@ def _machine() -> Any:
     )
 
 
+def _compile(source: str) -> bytes:
+    """The object code of a module's `ROUTINES`."""
+    machine, module = _machine(), llvm.parse_assembly(str(translate(source)))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The source has its vectors and its unrolling already.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
 @functools.cache
 def _load(source: str) -> Any:
     """An LLVM engine that holds a module's `ROUTINES`. It lives as long as the process."""
-
-    def build() -> bytes:
-        from longlag.engine.cpu.compiler import compile_source  # imports Numba, which a cached kernel spares
-
-        return compile_source(source, _machine())
-
-    key = f"{target()} {llvmlite.__version__} {cache.source_digest(Path(__file__).parent)}\n{source}"
+    key = f"{target()} {llvmlite.__version__} {cache.source_digest(Path(__file__).parents[1])}\n{source}"
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(cache.cached(key, build)))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(cache.cached(key, lambda: _compile(source))))
     engine.finalize_object()
     return engine
 
 
 @functools.cache
-def routine(name: str, source: str = "from longlag.engine.cpu.loops import ROUTINES") -> int:
-    """The address of a generated routine, or of one that all cells share."""
+def routine(name: str, source: str) -> int:
+    """The address of one of the `ROUTINES` that the source defines or imports."""
     return int(_load(source).get_function_address(name))
 
 
@@ -57,9 +65,9 @@ def _openmp() -> Any:
     return entry
 
 
-def run(name: str, job: tuple[int, ...], shares: int) -> None:
-    """Call a shared routine on a thread of torch's for each share, without the interpreter's lock."""
-    words, address, threads = array("q", job), routine(name), min(shares, torch.get_num_threads())
+def run(address: int, job: tuple[int, ...], shares: int) -> None:
+    """Call a routine on a thread of torch's for each share, without the interpreter's lock."""
+    words, threads = array("q", job), min(shares, torch.get_num_threads())
     argument = words.buffer_info()[0]
     if threads == 1:
         _Routine(address)(argument)

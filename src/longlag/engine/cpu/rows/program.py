@@ -1,14 +1,14 @@
-"""Writes a plan as Numba source: one step forward, one backward, and the sum of the weight gradients."""
+"""Writes a plan as source: one step forward, one backward, and the sum of the weight gradients."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from longlag.engine.cpu import job
-from longlag.engine.cpu.memory import Memory, Place, runs, stride, vectors
-from longlag.engine.cpu.rowwise import RowWriter
-from longlag.engine.cpu.target import TILE_ROWS, target
+from longlag.engine.cpu.codegen.target import TILE_ROWS, target
+from longlag.engine.cpu.rows import job
+from longlag.engine.cpu.rows.memory import Memory, Place, runs, stride, vectors
+from longlag.engine.cpu.rows.rowwise import RowWriter
 from longlag.engine.graph import ZERO, Indices, Node, terms
 from longlag.engine.plan import Plan, aligned
 from longlag.engine.schedule import for_input_only, schedule
@@ -28,7 +28,7 @@ class Program:
         self.carry_width = stride(sum(plan.state_widths))
         self.sums_size = 16
         self._fetched = False
-        self.source("from longlag.engine.cpu.vector import *")
+        self.source("from longlag.engine.cpu.codegen.vector import *")
         self.work_width = stride(max(self._write_step(backward) for backward in (False, True)))
         self.sum_places = self._write_outer()
         self.source("", "", f"WORK = {self.work_width}", "ROUTINES = [forward, backward, outer]")
@@ -40,9 +40,7 @@ class Program:
         rows, stages = RowWriter(self.source, memory, optional), schedule(memory.step)
         self._fetched = False
         self.source("", "")
-        with self.source.block(
-            f"def backward({job.BACKWARD})" if backward else f"def forward({job.FORWARD})"
-        ):
+        with self.source.block(f"def {'backward' if backward else 'forward'}({job.STEP})"):
             if not backward:
                 rows.copy_input()
             for index, stage in enumerate(stages):
@@ -66,7 +64,7 @@ class Program:
                     a = f"{plus(name, start)}, {memory.strides[name]}, {depth}"
                     b = f"weights + {self.packer.add(_packed(matrix[done : done + depth]))}"
                     ahead = "0, 0" if skippable else self._ahead(depth, matrix.shape[1], memory.backward)
-                    self.source(f"call(multiply, (rows, {a}, {b}, {c}, {int(done > 0)}, {ahead}))")
+                    self.source(f"call(multiply, rows, {a}, {b}, {c}, {int(done > 0)}, {ahead})")
                     done += depth
 
     def _ahead(self, depth: int, columns: int, backward: bool) -> str:
@@ -98,7 +96,7 @@ class Program:
                     places[row : row + height, column : column + width] = np.hstack(panels)[:, :width]
                     a = f"{plus('tape', row)}, {self.tape_width}, {height}"
                     b = f"{plus('kept', column)}, {self.kept_width}"
-                    self.source(f"call(accumulate, (rows, {a}, {b}, sums + {start}, {vectors(width)}))")
+                    self.source(f"call(accumulate, rows, {a}, {b}, sums + {start}, {vectors(width)})")
         self.sums_size = aligned(self.sums_size)
         return [(i, places[r : r + i.shape[0], c : c + i.shape[1]]) for r, c, i in self.plan.outers]
 

@@ -47,21 +47,11 @@ class Job(NamedTuple):
     sums_share: int
 
 
-class Gather(NamedTuple):
-    next_chunk: int
-    out: int
-    source: int
-    indices: int
-    size: int
-    sources: int
-    distance: int
-
-
-GATHER_CHUNK = 1 << 15
-
 # The arguments of a generated step: how many samples take it and how many go on after it; the tape records
 # of this step, the next, and the samples' last; a table of source and result rows, and this step's offsets.
-STEP = "rows, going, tape, following, last, table, source_at, result_at, work, weights, multiply"
-FORWARD = STEP
-BACKWARD = f"{STEP}, arriving, leaving, kept, with_input"
+# Only the backward step uses the last four.
+STEP = (
+    "rows, going, tape, following, last, table, source_at, result_at, work, weights, multiply, "
+    "arriving, leaving, kept, with_input"
+)
 OUTER = "rows, tape, kept, sums, accumulate"

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
-FLOAT, INT = ir.FloatType(), ir.IntType(32)
+from longlag.engine.cpu.codegen.builder import INT
+
 _LN2_HIGH = 355 / 512  # few enough bits that a whole multiple is exact
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the lowest bits
 _SIGN = -(2**31)
@@ -22,7 +22,17 @@ _SIGN = -(2**31)
 def _binary(instruction: str, swap: bool = False) -> Callable[["Lanes", "Lanes | float"], "Lanes"]:
     def operator(self: "Lanes", other: "Lanes | float") -> "Lanes":
         a, b = self.value, self.like(other).value
-        return self.new(getattr(self.builder, instruction)(*((b, a) if swap else (a, b)), flags=["contract"]))
+        a, b = (b, a) if swap else (a, b)
+        # LLVM is never free to fuse a product with a sum, since it might do so in one pass and not in another.
+        if instruction in ("fadd", "fsub") and "fmul" in (
+            getattr(a, "opname", None),
+            getattr(b, "opname", None),
+        ):
+            sign = (lambda x: x) if instruction == "fadd" else self.builder.fneg
+            if getattr(a, "opname", None) == "fmul":
+                return fma(*map(self.new, (*a.operands, sign(b))))
+            return fma(*map(self.new, (sign(b.operands[0]), b.operands[1], a)))
+        return self.new(getattr(self.builder, instruction)(a, b))
 
     return operator
 
@@ -80,7 +90,7 @@ class Lanes:
 
     def llvm(self, name: str, *others: "Lanes") -> "Lanes":
         kind, args = self.value.type, [self.value, *(other.value for other in others)]
-        return self.new(call(self.builder, f"llvm.{name}.v{kind.count}f32", kind, args))
+        return self.new(self.builder.external(f"llvm.{name}.v{kind.count}f32", kind, args))
 
     def polynomial(self, coefficients: Sequence[float]) -> "Lanes":
         result = self.like(coefficients[-1])
@@ -89,14 +99,9 @@ class Lanes:
         return result
 
 
-def call(builder: Any, name: str, result: Any, args: Sequence[Any]) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
-def splat(builder: Any, scalar: Any, count: int) -> Any:
-    first = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, INT(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(INT, count)(None))
+def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    """a b + c, rounded once where the processor can."""
+    return a.llvm("fmuladd", b, c)
 
 
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
@@ -173,7 +178,8 @@ def maximum(a: Lanes, b: Lanes) -> Lanes:
 
 
 FUNCTIONS: dict[str, Callable[..., Lanes]] = {
-    **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, log, log1p, erf, maximum, abs)},
+    **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, log, log1p, erf, maximum, fma)},
+    "abs": lambda x: abs(x),
     "sqrt": lambda x: x.llvm("sqrt"),
     "floor": lambda x: x.llvm("floor"),
     "sin": lambda x: x.llvm("sin"),

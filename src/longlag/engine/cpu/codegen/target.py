@@ -35,7 +35,7 @@ def panel_vectors(left: int, most: int) -> int:
 
 @functools.cache
 def target() -> Target:
-    """The host, or what NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say. Numba itself is slow to import."""
+    """The host, or what the variables that Numba also reads say."""
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     host = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
     features = os.environ.get("NUMBA_CPU_FEATURES", host)

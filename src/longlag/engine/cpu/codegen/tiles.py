@@ -3,12 +3,10 @@
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from longlag.engine.cpu.simd import FLOAT, Lanes, splat
-from longlag.engine.cpu.target import TILE_ROWS, target
-from longlag.engine.cpu.vector import WORD, builtin, fetch, pointer
+from longlag.engine.cpu.codegen.builder import FLOAT, WORD, Builder, builtin
+from longlag.engine.cpu.codegen.simd import Lanes
+from longlag.engine.cpu.codegen.target import TILE_ROWS, target
 
 
 class _Panel(NamedTuple):
@@ -30,26 +28,25 @@ class _Panel(NamedTuple):
     ahead_step: Any
 
 
-@builtin(lambda *_: types.none, *[types.Integer] * len(_Panel._fields))
-def panel(builder: Any, none: Any, *arguments: Any) -> Any:
-    p = _Panel(*arguments)
+@builtin
+def panel(builder: Builder, *arguments: Any) -> None:
+    p = _Panel(*map(builder.word, arguments))
     whole, rest = builder.udiv(p.rows, WORD(TILE_ROWS)), builder.urem(p.rows, WORD(TILE_ROWS))
     for width in range(1, target().tile_vectors + 1):
         with builder.if_then(builder.icmp_signed("==", p.vectors, WORD(width))):
-            with cgutils.for_range(builder, whole) as loop:
-                _tile(builder, p, loop.index, TILE_ROWS, width)
+            with builder.loop(0, whole) as index:
+                _tile(builder, p, index, TILE_ROWS, width)
             for height in range(1, TILE_ROWS):
                 with builder.if_then(builder.icmp_signed("==", rest, WORD(height))):
                     _tile(builder, p, whole, height, width)
-    return none(None)
 
 
-def _tile(builder: Any, p: _Panel, index: Any, height: int, width: int) -> None:
+def _tile(builder: Builder, p: _Panel, index: Any, height: int, width: int) -> None:
     lanes = WORD(target().lanes)
     vector = ir.VectorType(FLOAT, target().lanes)
 
     def at(base: Any, *steps: tuple[Any, Any], kind: Any = vector) -> Any:
-        place = pointer(builder, base, FLOAT)
+        place = builder.pointer(base, FLOAT)
         for count, stride in steps:
             place = builder.gep(
                 place, [builder.mul(WORD(count) if isinstance(count, int) else count, stride)]
@@ -59,16 +56,15 @@ def _tile(builder: Any, p: _Panel, index: Any, height: int, width: int) -> None:
     first = builder.mul(index, WORD(TILE_ROWS))
     keys = [(r, v) for r in range(height) for v in range(width)]
     results = {(r, v): at(p.c, (first, p.c_row), (r, p.c_row), (v, lanes)) for r, v in keys}
-    sums = {key: cgutils.alloca_once_value(builder, vector(None)) for key in keys}
+    sums = {key: builder.variable(vector, vector(None)) for key in keys}
     for place in results.values():
-        fetch(builder, place, nearest=True)
-    with cgutils.for_range(builder, p.depth) as loop:
-        k = loop.index
-        fetch(builder, at(p.ahead, (builder.mul(index, p.depth), p.ahead_step), (k, p.ahead_step)))
+        builder.prefetch(place, nearest=True)
+    with builder.loop(0, p.depth) as k:
+        builder.prefetch(at(p.ahead, (builder.mul(index, p.depth), p.ahead_step), (k, p.ahead_step)))
         columns = [builder.load(at(p.b, (k, p.b_step), (v, lanes)), align=4) for v in range(width)]
         for r in range(height):
             factor = builder.load(at(p.a, (first, p.a_row), (r, p.a_row), (k, p.a_step), kind=FLOAT))
-            factors = Lanes(builder, splat(builder, factor, target().lanes))
+            factors = Lanes(builder, builder.splat(factor, target().lanes))
             for v, column in enumerate(columns):
                 total = factors * factors.new(column) + factors.new(builder.load(sums[r, v]))
                 builder.store(total.value, sums[r, v])

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from longlag.engine.cpu.memory import Memory, Place
-from longlag.engine.cpu.target import target
+from longlag.engine.cpu.codegen.target import target
+from longlag.engine.cpu.rows.memory import Memory, Place
 from longlag.engine.graph import ONE, REDUCTIONS, Node
 from longlag.engine.plan import aligned
 from longlag.engine.schedule import Stage
@@ -104,7 +104,7 @@ class RowWriter:
             fresh = f"skip({part}, i - j)" if loop.width % loop.lanes else part
             loop.lines.append(f"{total} = {total} + {fresh}")
         else:
-            loop.before.append(f"{total} = full(-1e999, {loop.lanes})")
+            loop.before.append(f"{total} = full(-inf, {loop.lanes})")
             loop.lines.append(f"{total} = maximum({total}, {part})")
         home = self._memory.homes[node] = self._memory.allocate(1)
         loop.after.append(f"store({self._at(home)}, row_{node.op}({total}))")

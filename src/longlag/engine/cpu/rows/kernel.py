@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from longlag.engine.cpu import buffers, native
-from longlag.engine.cpu.job import GATHER_CHUNK, Gather, Job
-from longlag.engine.cpu.program import Program
+from longlag.engine.cpu import buffers
+from longlag.engine.cpu.codegen import native
+from longlag.engine.cpu.rows.job import Job
+from longlag.engine.cpu.rows.program import Program
+from longlag.engine.cpu.shared import address, gather, shared_routine
 from longlag.engine.plan import Plan
 from longlag.engine.weights import Unpacker
 
@@ -47,7 +49,7 @@ class CpuKernel:
         each = -(-batch // shares)
         records = each * (time + 1) if keep else 3 * min(each, self._block)
         tape = buffers.empty(shares, records * self._program.tape_width)
-        weights = _gather(flat[None], self._order)
+        weights = gather(flat[None], self._order)
         saved = [tape, weights]
         if lengths is not None:
             saved += [lengths.clone(), lengths.argsort(descending=True, stable=True)]
@@ -67,7 +69,7 @@ class CpuKernel:
         d_first = [buffers.empty(batch, width) for width in plan.state_widths]
         sums = buffers.empty(saved[0].shape[0], self._program.sums_size)
         self._run("backward", saved, d_y, d_x, d_last, d_first, with_input, sums)
-        return d_x, d_first, self._unpack(_gather(sums, self._unpack.source))
+        return d_x, d_first, self._unpack(gather(sums, self._unpack.source))
 
     def _run(
         self,
@@ -93,52 +95,39 @@ class CpuKernel:
         state_in = [None if part is None else part.contiguous() for part in state_in]
         states = array("q")
         for width, old, new in zip(self.plan.state_widths, state_in, state_out, strict=True):
-            states.extend((width, _address(old), _address(new)))
+            states.extend((width, address(old), address(new)))
         job = Job(
             next_share=0,
             shares=shares,
             block=block,
             batch=source.shape[0],
             time=source.shape[1],
-            lengths=_address(lengths),
-            order=_address(order),
+            lengths=address(lengths),
+            order=address(order),
             step=native.routine(direction, self._source),
             outer=native.routine("outer", self._source),
-            multiply=native.routine("multiply"),
-            accumulate=native.routine("accumulate"),
-            weights=_address(weights),
+            multiply=shared_routine("multiply"),
+            accumulate=shared_routine("accumulate"),
+            weights=address(weights),
             flag=flag,
-            source=_address(source),
+            source=address(source),
             source_batch=source.stride(0),
             source_time=source.stride(1),
-            result=_address(result),
+            result=address(result),
             result_width=0 if result is None else result.shape[2],
             parts=len(state_out),
             states=states.buffer_info()[0] // 4,
             state_at=self.plan.state_at,
-            tape=_address(tape),
+            tape=address(tape),
             tape_share=tape.shape[1],
             tape_width=program.tape_width,
-            scratch=_address(scratch),
+            scratch=address(scratch),
             scratch_share=scratch.shape[1],
             work_width=program.work_width,
             carry_width=program.carry_width,
             kept_width=program.kept_width,
             kept_rows=_KEPT_ROWS,
-            sums=_address(sums),
+            sums=address(sums),
             sums_share=program.sums_size,
         )
-        native.run("run", job, shares)
-
-
-def _gather(sources: Tensor, index: Tensor) -> Tensor:
-    """`sources.sum(0)[index]` in one pass, on all threads. torch would use one."""
-    (size,) = index.shape
-    out = buffers.empty(size)
-    job = Gather(0, _address(out), _address(sources), _address(index), size, *sources.shape)
-    native.run("gather", job, -(-size // GATHER_CHUNK))
-    return out
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr() // 4
+        native.run(native.routine("run", "from longlag.engine.cpu.rows.loops import ROUTINES"), job, shares)

@@ -1,0 +1,1 @@
+"""The small language that CPU kernels are written in, and its way to machine code."""

@@ -1,0 +1,24 @@
+"""Python's way to the routines that all kernels share."""
+
+from torch import Tensor
+
+from longlag.engine.cpu import buffers
+from longlag.engine.cpu.codegen import native
+from longlag.engine.cpu.routines import GATHER_CHUNK, Gather
+
+
+def shared_routine(name: str) -> int:
+    return native.routine(name, "from longlag.engine.cpu.routines import ROUTINES")
+
+
+def gather(sources: Tensor, index: Tensor) -> Tensor:
+    """`sources.sum(0)[index]` in one pass, on all threads. torch would use one."""
+    (size,) = index.shape
+    out = buffers.empty(size)
+    job = Gather(0, address(out), address(sources), address(index), size, *sources.shape)
+    native.run(shared_routine("gather"), job, -(-size // GATHER_CHUNK))
+    return out
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr() // 4
