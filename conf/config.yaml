@@ -3,8 +3,11 @@ defaults:
   - cell: lstm # `longlag list` shows the cells, tasks and their options
   - task: adding
   - optimizer: adam
+  - scheduler: none
   - trainer: default
   - logger: wandb
+  - loggers: null # further Lightning loggers, each under a name and with a _target_
+  - callbacks: null # Lightning callbacks, likewise
   - _self_
   - experiment: null
   - override hydra/job_logging: none
@@ -14,6 +17,7 @@ engine: auto # auto, fused or eager
 threads: null # torch's threads; null is every core, or this job's share of them
 cells: {} # cells.<name>.<option> applies only when that cell is selected
 test_lengths: [] # also test the best checkpoint at these lengths
+init_from: null # a run's directory, whose best weights this run starts from
 
 model:
   hidden_size: 64
@@ -31,6 +35,8 @@ training:
   regulariser: 0.0 # the weight, alpha, of Pascanu's norm-preserving regulariser
   patience: null # stop after this many validations without a better loss
   stop_after_solved: null # stop this many steps after the task is first solved
+  curriculum: [] # lengths to train at, in this order, before task.length
+  curriculum_steps: 200 # at each of them
 
 probe:
   enabled: true

@@ -16,8 +16,8 @@ from longlag.cli import main
 from longlag.cli.hydra.arguments import for_hydra
 from longlag.cli.hydra.compose import resolve, store_groups
 from longlag.registry import tasks
-from longlag.training.idle import idle_settings
 from longlag.training.setup import set_up
+from longlag.training.unused_settings import unused_settings
 
 LEAKY = """
 import torch
@@ -165,15 +165,15 @@ def test_a_setting_without_effect_gets_a_note(add_plugin, capsys, settings, idle
     notes = [line.partition(" has no effect")[0] for line in capsys.readouterr().err.splitlines()]
     assert notes == [f"note: {setting.partition('=')[0]}" for setting in settings]
     config = config_of(*settings, *used)
-    assert not list(idle_settings(config, set_up(config)))
+    assert not list(unused_settings(config, set_up(config)))
 
 
 def test_an_inherited_criterion_that_cannot_judge_gets_a_note():
     config = config_of("task=parity", "training.stop_after_solved=0")
     setup = set_up(config)
-    assert not list(idle_settings(config, setup))
+    assert not list(unused_settings(config, setup))
     setup.task.score_names = ("error",)
-    assert "no criterion" in next(idle_settings(config, setup))
+    assert "no criterion" in next(unused_settings(config, setup))
 
 
 def test_a_module_takes_nested_options():

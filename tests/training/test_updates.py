@@ -36,7 +36,7 @@ def assert_weights(path, model):
 def test_updates_and_logged_norms_equal_a_plain_loop(tmp_path, overrides, make):
     overrides = [*overrides, "trainer.gradient_clip_val=0.1", "trainer.log_every_n_steps=1"]
     train(tmp_path, *overrides)
-    task, _, model = set_up(config_of(*overrides))
+    task, _, model, _ = set_up(config_of(*overrides))
     optimizer, losses, norms = make(model.parameters()), [], []
     for step in range(12):
         optimizer.zero_grad()
@@ -55,7 +55,7 @@ def test_accumulation_weighs_every_scored_step_alike(tmp_path):
     overrides = ["task=reber", "task.length=9", "optimizer=sgd", "optimizer.lr=0.5", "trainer.max_steps=4"]
     overrides += ["trainer.accumulate_grad_batches=3", "trainer.gradient_clip_val=null"]
     train(tmp_path, *overrides)
-    task, _, model = set_up(config_of(*overrides))
+    task, _, model, _ = set_up(config_of(*overrides))
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
     for step in range(4):
         batches = [task.batch("train", 0, 3 * step + part) for part in range(3)]
@@ -70,7 +70,7 @@ def test_accumulation_weighs_every_scored_step_alike(tmp_path):
 def test_the_regulariser_joins_the_loss(tmp_path):
     overrides = ["cell=rnn", "optimizer=sgd", "training.regulariser=2", "trainer.gradient_clip_val=0"]
     train(tmp_path, *overrides, "trainer.max_steps=1")
-    task, _, model = set_up(config_of(*overrides))
+    task, _, model, _ = set_up(config_of(*overrides))
     batch = task.batch("train", 0, 0)
     omega = pascanu(model.stack, batch.inputs, lambda y: task.loss(model.readout(y), batch.targets)[:, -1])
     (mean_loss(task, model, batch) + 2 * omega).backward()
@@ -115,7 +115,7 @@ def test_a_language_model_carries_its_state_in_training_and_evaluation(tmp_path)
         "trainer.limit_test_batches=1.0",
     ]
     result = train(tmp_path / "run", *overrides)
-    task, _, model = set_up(config_of(*overrides))
+    task, _, model, _ = set_up(config_of(*overrides))
 
     def losses(model, split, count):
         state = None

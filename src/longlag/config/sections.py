@@ -1,53 +1,20 @@
-"""The names, types and ranges of a run's config. The defaults are in conf/.
+"""A run's whole config, and its smaller sections.
 
 A key that is added later needs a default here too, so that older run directories still open.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
-from longlag.errors import LonglagError, unknown
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number; got {value}.")
-    return value
-
-
-Number = BeforeValidator(_not_boolean)
-Count = Annotated[int, Field(ge=1), Number]
-Whole = Annotated[int, Field(ge=0), Number]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
-Share = Annotated[float, Field(ge=0, lt=1), Number]
-Limit = Annotated[int, Field(ge=1, strict=True)] | Annotated[float, Field(gt=0, le=1), Number]
-
-
-class Section(pydantic.BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, defer_build=True)
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
-            if key not in cls.model_fields:
-                raise unknown(f"key of {cls.__name__.lower()}:", key, cls.model_fields)
-        return given
-
-
-class Choice(pydantic.BaseModel):
-    """A plugin's name, beside its options. The plugin's constructor declares those."""
-
-    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
-    name: str
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+from longlag.config import targets
+from longlag.config.base import Amount, Choice, Count, Number, Section, Share, Target, Whole
+from longlag.config.optimization import AnyOptimizer, AnyScheduler, Decay, Scheduler
+from longlag.config.trainer import Trainer
+from longlag.errors import LonglagError
 
 
 class Model(Section):
@@ -61,37 +28,14 @@ class Model(Section):
     embedding_dropout: Share
 
 
-class Adam(Section):
-    name: Literal["adam"]
-    lr: Amount
-    betas: Annotated[list[Share], Field(min_length=2, max_length=2)]
-    eps: Amount
-    weight_decay: Amount
-
-
-class SGD(Section):
-    name: Literal["sgd"]
-    lr: Amount
-    momentum: Share
-    nesterov: bool
-    weight_decay: Amount
-
-
-class RMSprop(Section):
-    name: Literal["rmsprop"]
-    lr: Amount
-    alpha: Share
-    eps: Amount
-    momentum: Share
-    weight_decay: Amount
-
-
 class Training(Section):
     weight_noise: Amount
     truncate: Count | None
     regulariser: Amount
     patience: Count | None
     stop_after_solved: Whole | None
+    curriculum: list[Count] = Field(default_factory=list)
+    curriculum_steps: Count = 200
 
 
 class Probe(Section):
@@ -99,37 +43,6 @@ class Probe(Section):
     every: Count | None
     batch_size: Count | None
     diagnostics: list[Literal["gates", "lyapunov", "inputs", "weights"]]
-
-
-class Trainer(Section):
-    max_steps: Annotated[int, Field(ge=-1), Number]
-    max_epochs: Count | None
-    max_time: Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | None
-    val_check_interval: Count | None
-    log_every_n_steps: Count
-    limit_val_batches: Limit
-    limit_test_batches: Limit
-    gradient_clip_val: Amount | None
-    gradient_clip_algorithm: Literal["norm", "value"]
-    accumulate_grad_batches: Count
-    accelerator: Literal["cpu", "gpu", "cuda", "auto"]
-    devices: Count | Literal["auto", -1] | list[int]
-    num_nodes: Count
-    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"]
-    precision: Literal["32-true", "64-true", "bf16-mixed", "16-mixed", 32, 64]
-    deterministic: bool | Literal["warn"] | None
-    detect_anomaly: bool
-    profiler: Literal["simple", "advanced", "pytorch"] | None
-    num_sanity_val_steps: Whole
-    enable_progress_bar: bool
-    enable_model_summary: bool
-
-    @property
-    def distributed(self) -> bool:
-        """Whether the run may take several processes."""
-        one = len(self.devices) == 1 if isinstance(self.devices, list) else self.devices == 1
-        one = one or (self.devices == "auto" and self.accelerator == "cpu")
-        return not one or self.num_nodes > 1 or self.strategy != "auto"
 
 
 class Logger(Section):
@@ -156,12 +69,16 @@ class Config(Section):
     engine: Literal["auto", "fused", "eager"]
     threads: Count | None
     test_lengths: list[Count]
+    init_from: str | None = None
     model: Model
-    optimizer: Annotated[Adam | SGD | RMSprop, Field(discriminator="name")]
+    optimizer: AnyOptimizer
+    scheduler: AnyScheduler = Field(default_factory=Scheduler)
     training: Training
     probe: Probe
     trainer: Trainer
     logger: Logger
+    loggers: dict[str, Any] = Field(default_factory=dict)
+    callbacks: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
     def parse(cls, values: Any) -> "Config":
@@ -173,25 +90,66 @@ class Config(Section):
         cause = error.get("ctx", {}).get("error")
         if isinstance(cause, LonglagError):
             raise cause
-        path = error["loc"][::2] if error["loc"][:1] == ("optimizer",) else error["loc"][:2]
-        if error["type"] == "missing":
-            reason = "is missing."
-        elif path == ("trainer", "max_time"):
-            reason = f"should be days:hours:minutes:seconds, such as 00:01:30:00; got {error['input']!r}."
-        elif error["type"] == "list_type":
-            reason = f"should be a list, such as [{error['input']}]; got {error['input']!r}."
-        elif error["type"].startswith("union_tag"):
-            reason = "should be chosen as optimizer=adam, optimizer=sgd or optimizer=rmsprop."
-        else:
-            reason = cause or f"should {error['msg'].partition('should ')[2]}; got {error['input']!r}."
-        raise LonglagError(f"{'.'.join(map(str, path)) or 'The config'} {reason}")
+        raise LonglagError(_message(error))
+
+    @property
+    def schedule_depends_on_length(self) -> bool:
+        """Whether the learning rate at a step would be another under another `max_steps` or `max_epochs`."""
+        scheduler = self.scheduler
+        return scheduler.steps is None and (isinstance(scheduler, Decay) or 0 < scheduler.warmup < 1)
+
+    def check_for_training(self) -> None:
+        """The checks that import the user's classes, which is why a stored config is spared them."""
+        self.trainer.check_options()
+        trainer = self.trainer
+        if self.schedule_depends_on_length and trainer.max_steps < 0 and not trainer.max_epochs:
+            raise LonglagError(
+                "This schedule needs a length. Set trainer.max_steps, trainer.max_epochs or scheduler.steps."
+            )
+        if isinstance(self.optimizer, Target) or isinstance(self.scheduler, Target):
+            from torch.optim import Optimizer, lr_scheduler
+
+            for key, base in (("optimizer", Optimizer), ("scheduler", lr_scheduler.LRScheduler)):
+                if isinstance(section := getattr(self, key), Target):
+                    targets.check(key, section.options, base)
+        if self.callbacks or self.loggers:
+            from pytorch_lightning import Callback, loggers
+
+            for key, kind in (("callbacks", Callback), ("loggers", loggers.Logger)):
+                for name, section in getattr(self, key).items():
+                    targets.check(f"{key}.{name}", section, kind)
 
     def flat(self) -> dict[str, Any]:
         """The values by dotted key."""
-        values: dict[str, Any] = {}
-        for name, section in self.model_dump().items():
-            if isinstance(section, dict):
-                values |= {f"{name}.{key}": value for key, value in section.items()}
-            else:
-                values[name] = section
-        return values
+        return dict(_leaves(self.model_dump()))
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _message(error: Any) -> str:
+    """One of pydantic's errors, as a sentence about a dotted key."""
+    location = error["loc"]
+    # Pydantic puts the member of a union into the location: after the section's name, or after the key.
+    path = (
+        [*location[:1], *location[2:5]] if location[:1] in [("optimizer",), ("scheduler",)] else location[:2]
+    )
+    key = ".".join(part for part in path if isinstance(part, str)) or "The config"
+    if error["type"] == "missing":
+        return f"{key} is missing."
+    if error["type"] == "union_tag_invalid":
+        return f"{key} needs a _target_, or a name out of {error['ctx']['expected_tags'].rpartition(',')[0]}."
+    if cause := error.get("ctx", {}).get("error"):
+        return f"{key} {cause}"
+    if key == "trainer.max_time":
+        wanted = "be days:hours:minutes:seconds, such as 00:01:30:00"
+    elif error["type"] == "list_type":
+        wanted = f"be a list, such as [{error['input']}]"
+    else:
+        wanted = error["msg"].partition("should ")[2]
+    return f"{key} should {wanted}; got {error['input']!r}."

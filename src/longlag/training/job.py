@@ -17,9 +17,10 @@ from longlag.errors import LonglagError
 from longlag.registry import cells, make_task, tasks
 from longlag.runs.directory import ENDED, RunDirectory, locked
 from longlag.runs.result import closing_line, new_result, source_hashes, title_of
-from longlag.training.idle import idle_settings
-from longlag.training.setup import arithmetic, set_up
+from longlag.training.evaluate import baseline_scores
+from longlag.training.setup import cpu_settings, set_up
 from longlag.training.signals import interruptible
+from longlag.training.unused_settings import unused_settings
 
 if TYPE_CHECKING:
     from longlag.training.fit import Fit
@@ -35,7 +36,7 @@ def run_job(
     logging.raiseExceptions = False  # on a full disk, each line of wandb's log would print a traceback
     with ExitStack() as stack:
         stack.enter_context(interruptible())
-        stack.enter_context(arithmetic(config.threads or threads))
+        stack.enter_context(cpu_settings(config.threads or threads))
         directory = RunDirectory(path.absolute(), writes=_is_first_process(config))
         if directory.writes:
             stack.enter_context(locked(path))
@@ -114,16 +115,18 @@ def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], ba
         (directory.path / "traceback.txt").unlink(missing_ok=True)
     from longlag.training.fit import Fit
 
-    task, _, model = setup = set_up(config)
-    for note in idle_settings(config, setup) if directory.writes else ():
+    setup = set_up(config)
+    task, model = setup.task, setup.model
+    for note in unused_settings(config, setup) if directory.writes else ():
         print(f"note: {note}", file=sys.stderr)
     directory.write_json("task.json", {"fingerprint": task.fingerprint(), "fitted": task.fitted})
+    baselines = baseline_scores(task, config.seed, config.trainer.limit_test_batches)
     result.update(
         hidden_size=model.sizes.hidden_size,
         parameters=model.count_parameters(),
         headline=task.headline,
-        baseline=float(task.baseline()),
-        baseline_metrics={name: float(value) for name, value in task.baseline_metrics().items()},
+        baseline=baselines.pop("loss", None),
+        baseline_metrics=baselines,
     )
     return Fit(config, setup, directory, result, bar)
 
@@ -131,7 +134,7 @@ def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], ba
 def _is_first_process(config: Config) -> bool:
     if not config.trainer.distributed:
         return True
-    from longlag.training.fit import make_trainer
+    from longlag.training.trainer import make_trainer
 
     return make_trainer(config).is_global_zero
 

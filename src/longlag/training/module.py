@@ -1,53 +1,62 @@
-"""The one LightningModule, for every cell and task."""
+"""The one LightningModule, for every cell and task.
+
+Its methods stand in the order in which Lightning calls them in a training step. After the step come the
+callbacks, in the order that `Fit` lists them.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from longlag.cell import State, describe
+from longlag.cell import Cell, State
 from longlag.config import Config
-from longlag.errors import LonglagError
 from longlag.flow.regulariser import pascanu
-from longlag.task import Batch, Task
-from longlag.training.data import Scored
-from longlag.training.scores import Scores
+from longlag.training.batches import ScoredBatch
+from longlag.training.evaluate import Evaluation, step_losses
+from longlag.training.optimizers import build_optimizer
+from longlag.training.schedule import Schedule
 from longlag.training.setup import Setup
 from longlag.training.truncation import detached, run_truncated
 
-OPTIMIZERS: dict[str, Any] = {
-    "adam": torch.optim.Adam,
-    "sgd": torch.optim.SGD,
-    "rmsprop": torch.optim.RMSprop,
-}
-
 
 class SequenceModule(pl.LightningModule):
-    """Trains a model on a task.
+    """Trains `model` on `task`.
 
     `self.log` would cost a tenth of a small model's step, and round to float32. So each step's scalars wait
-    in `window`, on their device, and an evaluation's in `results`, for a callback to collect them.
+    in `window`, on their device, until the `Monitor` callback logs their means.
     """
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__()
         self.config = config
-        self.task, self.tests, self.model = setup
+        self.task, self.tests, self.model = setup.task, setup.tests, setup.model
+        self.schedule: Schedule | None = None
         self.window: dict[str, list[Tensor]] = defaultdict(list)
-        self.results: dict[str, float] = {}
+        self.latest: dict[str, float] = {}
+        """Scalars that are logged as they were at the last step, and not as a mean."""
         self.carried: list[State] | None = None
+        """The state after the last training batch, for a task whose next batch continues it."""
         self._trained: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
+        self._cells = [module for module in self.model.modules() if isinstance(module, Cell)]
         self._without_noise: list[Tensor] = []
-        self._scores: dict[str, Scores] = {}
-        self._evaluation_state: list[State] | None = None
+        self._evaluations: dict[str, Evaluation] = {}
 
     def forward(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.model(inputs, lengths)
 
-    def training_step(self, scored: Scored) -> Tensor:
+    def configure_optimizers(self) -> Any:
+        optimizer, section = build_optimizer(self.config, self.model), self.config.scheduler
+        if section.name == "none" and not section.warmup:
+            return optimizer
+        self.schedule = Schedule(section, optimizer, self.trainer.max_steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self.schedule, "interval": "step"}}
+
+    # One training step.
+
+    def training_step(self, scored: ScoredBatch) -> Tensor:
         options, batch = self.config.training, scored.batch
         if options.weight_noise:
             self._add_weight_noise(options.weight_noise)
@@ -67,89 +76,77 @@ class SequenceModule(pl.LightningModule):
             loss = loss + options.regulariser * omega
         return loss
 
-    def optimizer_zero_grad(self, *_: Any) -> None:
-        for parameter in self._trained:  # as the optimizer's own method does, without its profiling wrappers
-            parameter.grad = None
-
     def on_after_backward(self) -> None:
-        if self._without_noise:
-            with torch.no_grad():
-                torch._foreach_copy_(self._trained, self._without_noise)
+        """The gradient was taken at noisy weights, and is applied to the weights as they were."""
+        for parameter, clean in zip(self._trained, self._without_noise, strict=False):
+            parameter.detach().copy_(clean)
 
     def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
         """Record the norm, then clip. In float32 the norm would overflow long before the gradient does."""
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
         gradients = [torch.view_as_real(part) if part.is_complex() else part for part in gradients]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, torch.float64)))
+        norm = torch.linalg.vector_norm(torch.cat([g.flatten() for g in gradients]), dtype=torch.float64)
         self.window["train/grad_norm"].append(norm)
         limit = self.config.trainer.gradient_clip_val
         if limit and self.config.trainer.gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(self._trained, limit)
         elif limit:
-            torch._foreach_mul_(gradients, (limit / norm).clamp(max=1).to(self.dtype))
+            factor = (limit / norm).clamp(max=1).to(self.dtype)
+            for gradient in gradients:
+                gradient.mul_(factor)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        options = self.config.optimizer.model_dump()
-        name = options.pop("name")
-        # A fused step would undo 16-bit loss scaling by itself, after the clip has seen scaled gradients.
-        fusable = name != "rmsprop" and self.config.trainer.precision != "16-mixed"
-        fused = fusable and all(parameter.is_floating_point() for parameter in self._trained)
-        options["fused" if fused else "foreach"] = True
-        return OPTIMIZERS[name](self._trained, **options)
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        """The closure runs the three methods above."""
+        if self.schedule:
+            self.latest["train/lr"] = float(optimizer.param_groups[0]["lr"])
+        optimizer.step(closure=optimizer_closure)
+        with torch.no_grad():
+            for cell in self._cells:
+                cell.after_update()
 
-    def validation_step(self, scored: Scored) -> None:
-        self._evaluate("val", self.task, scored)
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        """Lightning asks for this method where a scheduler is not one of torch's."""
+        scheduler.step()
 
-    def test_step(self, scored: Scored, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate(*list(self.tests.items())[dataloader_idx], scored)
+    # Validation and test.
+
+    def on_validation_start(self) -> None:
+        self._evaluations = {"val": Evaluation(self.model, self.task)}
+
+    def validation_step(self, scored: ScoredBatch) -> None:
+        self._evaluations["val"].update(scored)
 
     def on_validation_epoch_end(self) -> None:
-        self.results = {
+        # Lightning would tell the scheduler only after the checkpoint is written, and a resume would miss it.
+        if self.schedule and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.schedule.validated(self.trainer.callback_metrics)
+
+    def on_test_start(self) -> None:
+        self._evaluations = {prefix: Evaluation(self.model, task) for prefix, task in self.tests.items()}
+
+    def test_step(self, scored: ScoredBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        list(self._evaluations.values())[dataloader_idx].update(scored)
+
+    def results(self) -> dict[str, float]:
+        """The loss and the metrics of the last validation or test, by their logged names."""
+        return {
             f"{prefix}/{name}": value
-            for prefix, scores in self._scores.items()
-            for name, value in scores.compute().items()
+            for prefix, evaluation in self._evaluations.items()
+            for name, value in evaluation.compute().items()
         }
-        self._scores, self._evaluation_state = {}, None
-
-    def on_test_epoch_end(self) -> None:
-        self.on_validation_epoch_end()
-
-    def _evaluate(self, prefix: str, task: Task, scored: Scored) -> None:
-        batch = scored.batch
-        if prefix not in self._scores:
-            self._scores[prefix] = Scores(task, self.device)
-        state = self._evaluation_state if batch.continues else None
-        y, self._evaluation_state = self.model.stack(self.model.embed(scored.inputs), state, batch.lengths)
-        outputs = self.model.read(y)
-        losses = step_losses(task, scored.pick(outputs), scored.targets)
-        self._scores[prefix].update(losses, outputs, on_device(batch, self.device))
 
     @torch.no_grad()
     def _add_weight_noise(self, deviation: float) -> None:
-        """The gradient is taken at noisy weights, and applied to the weights as they were."""
         self._without_noise = [parameter.clone() for parameter in self._trained]
-        torch._foreach_add_(self._trained, [torch.randn_like(p) for p in self._trained], alpha=deviation)
+        for parameter in self._trained:
+            parameter.add_(torch.randn_like(parameter), alpha=deviation)
 
-    def _omega(self, x: Tensor, state: list[State] | None, scored: Scored) -> Tensor:
+    def _omega(self, x: Tensor, state: list[State] | None, scored: ScoredBatch) -> Tensor:
         def loss_per_sample(y: Tensor) -> Tensor:
             outputs = self.model.readout(scored.pick(y))
             losses = step_losses(self.task, outputs, scored.targets)
             return losses.new_zeros(len(y)).index_add(0, scored.rows, losses)
 
         return pascanu(self.model.stack, x.detach(), loss_per_sample, scored.batch.lengths, state=state)
-
-
-def step_losses(task: Task, outputs: Tensor, targets: Tensor) -> Tensor:
-    """The task's loss, `[steps]`, from outputs `[steps, output_size]` and targets `[steps, 1, ...]`."""
-    losses = task.loss(outputs.unsqueeze(1), targets)
-    if not isinstance(losses, Tensor) or losses.shape != (len(outputs), 1):
-        raise LonglagError(
-            f"{type(task).__name__}.loss must return one value for each sample and step, "
-            f"[batch, time] = [{len(outputs)}, 1], got {describe(losses)}."
-        )
-    return losses.squeeze(1)
-
-
-def on_device(batch: Batch, device: torch.device) -> Batch:
-    parts: Sequence[Any] = [part.to(device) if isinstance(part, Tensor) else part for part in batch]
-    return Batch(*parts)

@@ -18,11 +18,14 @@ from longlag.task import Batch, Task
 
 
 class Setup(NamedTuple):
-    """`tests` holds the task at each tested length, by the prefix of its results."""
+    """What a run trains and tests."""
 
     task: Task
     tests: dict[str, Task]
+    """The task at each tested length, by the prefix of its results."""
     model: SequenceModel
+    curriculum: list[Task]
+    """The task at each length of `training.curriculum`."""
 
 
 def set_up(config: Config) -> Setup:
@@ -32,6 +35,11 @@ def set_up(config: Config) -> Setup:
     if config.trainer.max_epochs and task.epoch_batches() is None:
         raise LonglagError(f"Task {config.task.name!r} has no epochs. Set trainer.max_steps instead.")
     tests = {"test": task} | {f"test/length_{n}": task.at_length(n) for n in config.test_lengths}
+    if config.training.curriculum and task.epoch_batches() is not None:
+        raise LonglagError(
+            f"training.curriculum needs a task that generates its data; {config.task.name!r} reads its own."
+        )
+    curriculum = [task.at_length(length) for length in config.training.curriculum]
     sizes = Sizes(task.input_size, task.output_size, not batch.inputs.is_floating_point(), 0)
     if config.model.parameter_budget:
         width = width_for_budget(
@@ -47,7 +55,7 @@ def set_up(config: Config) -> Setup:
     model = build_model(config, sizes._replace(hidden_size=width))
     if (bias := task.output_bias()) is not None:
         model.readout.bias.detach().copy_(bias)
-    return Setup(task, tests, model)
+    return Setup(task, tests, model, curriculum)
 
 
 def build_model(config: Config, sizes: Sizes) -> SequenceModel:
@@ -58,7 +66,7 @@ def build_model(config: Config, sizes: Sizes) -> SequenceModel:
 
 
 @contextmanager
-def arithmetic(threads: int | None = None) -> Iterator[None]:
+def cpu_settings(threads: int | None = None) -> Iterator[None]:
     """Use so many threads, and read subnormal numbers as zero: a vanishing gradient is full of them.
 
     Threads inherit that mode when they start, so enter this before any other work in torch.

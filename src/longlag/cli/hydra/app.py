@@ -37,7 +37,10 @@ Running a command again with the same hydra.run.dir or hydra.sweep.dir continues
 
 cell: {cells}
 task: {tasks}
-optimizer: adam, rmsprop, sgd
+optimizer: adam, adamw, rmsprop, sgd
+scheduler: none, cosine, linear, plateau
+callbacks: early_stopping, lr_monitor
+loggers: csv, tensorboard
 
 Set any key below with key=value. --hydra-help lists Hydra's own flags.
 """

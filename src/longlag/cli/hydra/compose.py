@@ -10,12 +10,17 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from longlag.config.sections import SGD, Adam, Config, RMSprop
+from longlag.config import Config
+from longlag.config.optimization import SGD, Adam, Decay, RMSprop
+from longlag.config.targets import RUN_DIR, replaced
 from longlag.errors import LonglagError, unknown
 from longlag.options import checked_options
 from longlag.registry import Plugin, cells, tasks
 
-SECTIONS = ("cell", "cells", "task", "model", "optimizer", "training", "probe", "trainer", "logger")
+SECTIONS = (
+    *("cell", "cells", "task", "model", "optimizer", "scheduler"),
+    *("training", "probe", "trainer", "logger", "loggers", "callbacks"),
+)
 
 
 def store_groups() -> None:
@@ -46,20 +51,8 @@ def defaults_of(plugin: Plugin[Any]) -> dict[str, Any]:
 
 def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
     """The config of one job, with `cells.<name>` merged into `cell` and every name and type checked."""
-    try:
-        values: Any = {
-            key: OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-            if OmegaConf.is_config(node := composed[key])
-            else node
-            for key in composed
-            if key != "hydra"
-        }
-    except MissingMandatoryValue as error:
-        raise LonglagError(f"{error.full_key} has no default. Give it as {error.full_key}=...") from None
-    except OmegaConfBaseException as error:
-        raise LonglagError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    values = _plain_values(composed)
     by_cell = values.pop("cells")
-    values = Config.parse(values).model_dump()
     known = cells.all()
     for name, options in by_cell.items():
         if name not in known:
@@ -77,9 +70,34 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
         options = values[registry.kind]
         name = options.pop("name")
         values[registry.kind] = {"name": name, **_checked(registry[name], options)}
-    if values["model"]["parameter_budget"]:
+    if values["model"].get("parameter_budget"):
         values["model"]["hidden_size"] = None
-    return Config.parse(values)
+    config = Config.parse(values)
+    config.check_for_training()
+    return config
+
+
+def _plain_values(composed: DictConfig) -> dict[str, Any]:
+    """Dicts and lists with interpolations resolved, and without the callbacks and loggers set to null."""
+    values: dict[str, Any] = {}
+    try:
+        for key in map(str, composed):
+            if key == "hydra":
+                continue
+            node = composed[key]
+            if key in SECTIONS and not OmegaConf.is_dict(node):
+                raise LonglagError(f"{key} should hold keys, as in {key}.<name>=...; got {node!r}.")
+            if key in ("callbacks", "loggers"):
+                entries = replaced(OmegaConf.to_container(node), RUN_DIR, f"\\{RUN_DIR}")
+                node = OmegaConf.create({k: v for k, v in entries.items() if v is not None}, parent=composed)
+            if OmegaConf.is_config(node):
+                node = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+            values[key] = node
+    except MissingMandatoryValue as error:
+        raise LonglagError(f"{error.full_key} has no default. Give it as {error.full_key}=...") from None
+    except OmegaConfBaseException as error:
+        raise LonglagError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    return values
 
 
 def explained(error: Exception) -> LonglagError:
@@ -110,6 +128,7 @@ def _full_keys(name: str) -> list[str]:
     sections = {
         **{key: getattr(field.annotation, "model_fields", ()) for key, field in Config.model_fields.items()},
         "optimizer": Adam.model_fields | SGD.model_fields | RMSprop.model_fields,
+        "scheduler": Decay.model_fields,
         "cell": [option for plugin in cells.all().values() for option in plugin.options],
         "task": [option for plugin in tasks.all().values() for option in plugin.options],
     }

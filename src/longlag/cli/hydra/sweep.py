@@ -26,7 +26,7 @@ from longlag.errors import LonglagError
 from longlag.runs.directory import ENDED, RunDirectory, locked
 from longlag.runs.folders import assign_folders
 from longlag.training.job import check_directory
-from longlag.training.setup import arithmetic, set_up
+from longlag.training.setup import cpu_settings, set_up
 
 
 @dataclass
@@ -143,7 +143,7 @@ def _check_some_job_can_start(configs: list[Config]) -> None:
     errors = []
     for config in configs:
         try:
-            with arithmetic():
+            with cpu_settings():
                 set_up(config)
         except LonglagError as error:
             errors.append(error)

@@ -10,6 +10,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.utilities import move_data_to_device
 
@@ -31,8 +32,11 @@ class CheckpointFiles(TorchCheckpointIO):
         return read_checkpoint(Path(path))
 
 
-class Checkpoints(pl.Callback):
-    """Saves the run at every validation, then calls `on_saved`."""
+class Checkpoints(Checkpoint):
+    """Saves the run at every validation, then calls `on_saved`.
+
+    Lightning calls a `Checkpoint` after all other callbacks, so their states are saved with that validation.
+    """
 
     def __init__(self, directory: RunDirectory, monitor: Monitor, on_saved: Callable[[], None]) -> None:
         self.directory = directory
@@ -41,11 +45,7 @@ class Checkpoints(pl.Callback):
         self.on_saved = on_saved
         self._saved_step: int | None = None
         self._saved_best_step: int | None = None
-        self._own: dict[str, Any] | None = None
-
-    @property
-    def resumed(self) -> bool:
-        return self._own is not None
+        self.resumed = False
 
     def on_validation_end(self, trainer: pl.Trainer, _: Any) -> None:
         # A closing validation between the regular ones stays out of last.ckpt. An extended run then equals
@@ -69,43 +69,15 @@ class Checkpoints(pl.Callback):
             self._saved_best_step = step
 
     def on_save_checkpoint(self, trainer: pl.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        device = trainer.strategy.root_device
-        own = {
-            "rng": torch.get_rng_state(),
-            "cuda_rng": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-            "carried": self.module.carried,
-            "window": dict(self.module.window),
-        }
-        ranks = [move_data_to_device(own, "cpu")] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(ranks, ranks[0])
-        # Lightning's record of its loops would replay or skip a validation. The step says all there is.
-        del checkpoint["loops"]
-        checkpoint.update(
-            self._header(), epoch=0, ranks=ranks, row=self.monitor.history.row(trainer.global_step)
-        )
+        checkpoint.update(self._header(), row=self.monitor.history.row(trainer.global_step))
 
     def on_load_checkpoint(self, trainer: pl.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        step = self._saved_step = checkpoint["global_step"]
-        loop = trainer.fit_loop.epoch_loop
-        loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(step)
-        loop.batch_progress.total.increment_by(step * trainer.accumulate_grad_batches)
+        self._saved_step = checkpoint["global_step"]
         self.monitor.history.restore(checkpoint["row"])
-        self._own = checkpoint["ranks"][trainer.global_rank]
+        self.resumed = True
 
     def on_fit_start(self, trainer: pl.Trainer, _: Any) -> None:
-        own, device = self._own, trainer.strategy.root_device
-        if own is None:
-            if trainer.global_rank:  # the same weights on every rank, but not the same dropout
-                torch.manual_seed(self.module.config.seed + 2**32 * trainer.global_rank)
-            return
-        torch.set_rng_state(own["rng"])
-        if device.type == "cuda" and own["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(own["cuda_rng"], device)
-        self.module.carried = move_data_to_device(own["carried"], device)
-        self.module.window.update(move_data_to_device(own["window"], device))
-        trainer.should_stop = self.monitor.standing.stopped_by is not None
-        self.save_best(trainer)
+        self.save_best(trainer)  # a killed run may have written a best.ckpt that is later than last.ckpt
 
     def resume_from(self) -> Path | None:
         """The checkpoint to go on from, if any, once it is known to fit the model."""

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 
 from longlag.runs.history import History
+from longlag.training.loggers import log_scalars
 from longlag.training.module import SequenceModule
 
 
@@ -34,47 +35,60 @@ class Standing:
 
 
 class Monitor(pl.Callback):
-    """Moves the module's scalars to the history, and draws the conclusions from them."""
+    """Logs the module's scalars, and judges from them whether the run is at its best, solved or diverged."""
 
     def __init__(self, module: SequenceModule, history: History) -> None:
         self.module = module
         self.history = history
         self.standing = Standing()
         self.best_weights: dict[str, torch.Tensor] = {}
+        self._validated_weights: dict[str, torch.Tensor] = {}
         self._earlier_seconds = 0.0
         self._started = time.monotonic()
 
     @property
     def seconds(self) -> float:
-        """The time spent on the steps that count, over all the sittings of the run."""
+        """The time spent on the steps that count, before and since the run was resumed."""
         return self._earlier_seconds + time.monotonic() - self._started
 
-    def on_fit_start(self, *_: Any) -> None:
+    def on_fit_start(self, trainer: pl.Trainer, _: Any) -> None:
+        trainer.should_stop |= self.standing.stopped_by is not None
+        for logger in trainer.loggers:
+            logger.log_hyperparams(self.module.config.flat())
         self._started = time.monotonic()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_step % self.module.config.trainer.log_every_n_steps == 0:
             self.log_window(trainer)
 
-    def on_validation_end(self, trainer: pl.Trainer, _: Any) -> None:
+    def on_validation_batch_start(self, _: Any, __: Any, ___: Any, batch_idx: int, *____: Any) -> None:
+        if batch_idx == 0:  # now, because a callback may have swapped averaged weights in for the validation
+            self._validated_weights = {k: w.to("cpu", copy=True) for k, w in self.module.state_dict().items()}
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, _: Any) -> None:
         if trainer.sanity_checking:
             return
-        step, results, standing = trainer.global_step, self.module.results, self.standing
+        step, results, standing = trainer.global_step, self.module.results(), self.standing
         self.log_window(trainer)
-        self.history.log(step, results)
+        log_scalars(trainer, results)
         if not math.isfinite(results["val/loss"]):
             raise Diverged("val/loss", step)
-        standing.validations_since_best += 1
+        options = self.module.config.training
+        if step > len(options.curriculum) * options.curriculum_steps or not options.curriculum:
+            standing.validations_since_best += 1
         if results["val/loss"] < standing.best.get("val/loss", math.inf):
             standing.best, standing.best_step, standing.validations_since_best = results, step, 0
-            self.best_weights = {name: w.to("cpu", copy=True) for name, w in self.module.state_dict().items()}
+            self.best_weights = self._validated_weights
         if not standing.solved:
             solved = self.module.task.solved({name.removeprefix("val/"): v for name, v in results.items()})
             standing.solved = None if solved is None else bool(solved)
             if solved:
                 standing.solved_at_step, standing.seconds_to_solve = step, self.seconds
-        standing.stopped_by = self._reason_to_stop(trainer)
-        trainer.should_stop = standing.stopped_by is not None
+        standing.stopped_by = standing.stopped_by or self._reason_to_stop(step)
+        trainer.should_stop |= standing.stopped_by is not None
+
+    def on_test_epoch_end(self, trainer: pl.Trainer, _: Any) -> None:
+        log_scalars(trainer, self.module.results())
 
     def log_window(self, trainer: pl.Trainer) -> None:
         """Log the means since the last row. Only here does the host wait for the values of training steps."""
@@ -97,7 +111,8 @@ class Monitor(pl.Callback):
                     self.history.log(step, {name: float(values[index]) for name, values in series.items()})
                     raise Diverged(name, step)
         means = {name: float(values.mean()) for name, values in series.items()}
-        self.history.log(step, means | {"train/grad_norm_max": float(series["train/grad_norm"].max())})
+        means["train/grad_norm_max"] = float(series["train/grad_norm"].max())
+        log_scalars(trainer, means | self.module.latest)
 
     def state_dict(self) -> dict[str, Any]:
         return {**asdict(self.standing), "seconds": self.seconds, "best_weights": self.best_weights}
@@ -108,11 +123,11 @@ class Monitor(pl.Callback):
         self.best_weights = state.pop("best_weights")
         self.standing = Standing(**state)
 
-    def _reason_to_stop(self, trainer: pl.Trainer) -> str | None:
+    def _reason_to_stop(self, step: int) -> str | None:
         options, standing = self.module.config.training, self.standing
         wait, solved_at = options.stop_after_solved, standing.solved_at_step
-        if wait is not None and solved_at is not None and trainer.global_step >= solved_at + wait:
+        if wait is not None and solved_at is not None and step >= solved_at + wait:
             return "solved"
         if options.patience and standing.validations_since_best >= options.patience:
             return "patience"
-        return "max_time" if trainer.should_stop else None
+        return None

@@ -12,9 +12,11 @@ from torch import Tensor
 from longlag.flow.profile import lag_profile, last_scored
 from longlag.runs.history import History
 from longlag.task import Batch
+from longlag.training.batches import on_device, select_rows
 from longlag.training.callbacks.probe_plan import Workload, default_batch_size, first_gap, is_probe_step
-from longlag.training.data import select_rows
-from longlag.training.module import SequenceModule, on_device, step_losses
+from longlag.training.evaluate import step_losses
+from longlag.training.loggers import log_scalars
+from longlag.training.module import SequenceModule
 
 
 class Probe(pl.Callback):
@@ -63,7 +65,7 @@ class Probe(pl.Callback):
 
         profile = lag_profile(model.stack, x, batch.mask, loss)
         scalars = {"decay_per_step": profile.decay_per_step, "horizon": profile.horizon}
-        self.history.log(step, {f"gradient_flow/{name}": value for name, value in scalars.items()})
+        log_scalars(trainer, {f"gradient_flow/{name}": value for name, value in scalars.items()})
         self.history.log_curves("gradient_flow", step, profile.columns())
         if self.options.diagnostics:
             from longlag.flow.diagnostics import diagnose
@@ -78,7 +80,7 @@ class Probe(pl.Callback):
                 batch.relevant,
                 task.value_channel,
             )
-            self.history.log(step, {f"diagnostics/{name}": value for name, value in found.scalars.items()})
+            log_scalars(trainer, {f"diagnostics/{name}": value for name, value in found.scalars.items()})
             if found.curves:
                 self.history.log_curves("diagnostics", step, _columns(found.curves))
 

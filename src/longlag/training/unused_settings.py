@@ -7,7 +7,7 @@ from longlag.task import Task
 from longlag.training.setup import Setup
 
 
-def idle_settings(config: Config, setup: Setup) -> Iterator[str]:
+def unused_settings(config: Config, setup: Setup) -> Iterator[str]:
     """A sentence for each setting that has no effect on this run."""
     model, task = config.model, config.task.name
     if model.dropout and model.num_layers == 1:

@@ -1,0 +1,2 @@
+name: none
+warmup: 0 # a share of the steps, or a whole number of them

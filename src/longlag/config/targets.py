@@ -1,0 +1,67 @@
+"""Classes that a config names by Hydra's `_target_`. Only training imports them; opening a run never does."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra.utils
+
+from longlag.errors import LonglagError, unknown
+
+RUN_DIR = "${hydra:runtime.output_dir}"
+"""Stays unresolved in a stored config, which then does not depend on where its run lies."""
+
+
+def check(key: str, section: Any, base: type) -> None:
+    """Raise unless the section names a subclass of `base` or a function, and only arguments that it takes."""
+    if not isinstance(section, Mapping) or not isinstance(section.get("_target_"), str):
+        raise LonglagError(f"{key} needs a _target_, the dotted path of a class; got {section!r}.")
+    name = section["_target_"]
+    try:
+        with _working_directory_on_path():
+            target = hydra.utils.get_object(name)
+    except (ImportError, ValueError) as error:
+        raise LonglagError(f"{key}: cannot import {name!r}: {_cause(error)}") from error
+    if not (issubclass(target, base) if isinstance(target, type) else callable(target)):
+        raise LonglagError(f"{key}: {name} must be a subclass of {base.__module__}.{base.__name__}.")
+    parameters = inspect.signature(target).parameters
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for argument in section:
+            if argument not in parameters and not (argument.startswith("_") and argument.endswith("_")):
+                raise unknown(f"argument of {name} in {key}:", argument, parameters)
+
+
+def instantiate(key: str, section: Mapping[str, Any], *arguments: Any) -> Any:
+    """The object that a section describes. `arguments` come first in the call, so `_partial_` is implied."""
+    try:
+        with _working_directory_on_path():
+            return hydra.utils.instantiate(dict(section), _convert_="all", _partial_=True)(*arguments)
+    except Exception as error:
+        raise LonglagError(f"{key}: cannot build {section['_target_']}: {_cause(error)}") from error
+
+
+def replaced(value: Any, old: str, new: str) -> Any:
+    """A copy of nested dicts and lists, with `old` replaced in every string."""
+    if isinstance(value, dict):
+        return {key: replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
+
+
+@contextmanager
+def _working_directory_on_path() -> Iterator[None]:
+    """A console script does not have it there. It comes last, so that no user's file hides a library."""
+    sys.path.append(str(Path.cwd()))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(Path.cwd()))
+
+
+def _cause(error: BaseException) -> str:
+    cause = error.__cause__ or error
+    return f"{type(cause).__name__}: {' '.join(str(cause).split())}"
