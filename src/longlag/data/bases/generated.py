@@ -1,7 +1,7 @@
 """The base of tasks that draw their sequences from a random generator."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,10 @@ class Generated(Task):
         return self.generate(
             rng, self.length if fixed else int(rng.integers(self.min_length, self.length + 1))
         )
+
+    def sample(self, split: Split, seed: int, count: int) -> Iterator[Batch]:
+        """The first batches: all are drawn alike, so these are as fair as any."""
+        return (self.batch(split, seed, step) for step in range(min(count, self.evaluation_batches(split))))
 
     @staticmethod
     def below(rng: np.random.Generator, high: Any, *shape: int) -> np.ndarray:
