@@ -95,13 +95,14 @@ def layers(rounds: int) -> None:
         return partial(step, model, torch.randn(32, 100 * scale, 10), lengths, train)
 
     cell = longlag.make_cell("lstm", 10, 64)
-    fused, stack = longlag.Recurrent(cell), torch.nn.LSTM(10, 64, num_layers=2, batch_first=True)
+    fused = longlag.Recurrent(cell)
+    stack = longlag.Stack([fused, longlag.Recurrent(longlag.make_cell("lstm", 64, 64))])
     for name, options in {
         "Recurrent": (fused, False, True),
         "Recurrent with lengths": (fused, True, True),
         "Recurrent, forward alone": (fused, False, False),
         "Recurrent, eager": (longlag.Recurrent(cell, "eager"), False, True),
-        "Stack of two, by from_torch": (longlag.from_torch(stack), False, True),
+        "Stack of two": (stack, False, True),
     }.items():
         compare(name, partial(at_scale, *options), 3 * rounds)
 

@@ -1,4 +1,5 @@
 from . import init as init
+from . import nn as nn
 from . import parts as parts
 from .cell import Cell as Cell
 from .cell import State as State
@@ -16,10 +17,11 @@ from .flow.weights import truncation as truncation
 from .flow.weights import weight_gradient as weight_gradient
 from .models.block import Block as Block
 from .models.block import Mix as Mix
-from .models.convert import from_torch as from_torch
 from .models.layers import Recurrent as Recurrent
 from .models.layers import Stack as Stack
 from .models.mixer import Mixer as Mixer
+from .nn.convert import accelerate as accelerate
+from .nn.convert import from_torch as from_torch
 from .objectives import Averaged as Averaged
 from .objectives import Classification as Classification
 from .objectives import Regression as Regression

@@ -169,7 +169,7 @@ def test_slstm_stays_finite_at_any_input_gate(scale):
 def test_core_cells_equal_torch_layers_forward_and_backward(kind, options):
     torch.manual_seed(0)
     layer = getattr(torch.nn, kind)(INPUT, HIDDEN, 2, batch_first=True, **options).double()
-    model = longlag.from_torch(layer, engine="eager")
+    model = longlag.Stack(longlag.Recurrent(longlag.nn.stock_cell(layer, k), "eager") for k in range(2))
     x = torch.randn(4, 11, INPUT, dtype=torch.float64, requires_grad=True)
     seed = torch.randn(4, 11, HIDDEN, dtype=torch.float64)
     expected, found = layer(x)[0], model(x)[0]

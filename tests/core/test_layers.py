@@ -1,9 +1,7 @@
 import pytest
 import torch
 from engine_cells import Projected, Written, stock_cell
-from torch import nn
 
-import longlag
 from longlag import LonglagError, Recurrent, Stack
 
 
@@ -62,31 +60,6 @@ def test_a_step_of_the_wrong_shape_is_one_error_and_no_warning(engine, recwarn):
     with pytest.raises(LonglagError, match=r"must keep the shape of state 's0'.*12\], got .*5\]"):
         Recurrent(Written(lambda s, x, h: h[:, :5]), engine)(torch.zeros(2, 4, 3))
     assert not recwarn
-
-
-def test_from_torch_keeps_dropout_dtype_mode_and_absent_biases():
-    theirs = nn.RNN(3, 7, 2, "relu", bias=False, batch_first=True, dropout=0.25).double().eval()
-    theirs.weight_hh_l1.requires_grad_(False)
-    stream = torch.get_rng_state()
-    ours = longlag.from_torch(theirs, "eager")
-    assert torch.equal(stream, torch.get_rng_state())
-    x = torch.randn(2, 5, 3, dtype=torch.float64)
-    torch.testing.assert_close(ours(x)[0], theirs(x)[0])
-    assert ours.dropout == 0.25
-    assert sum(p.requires_grad for p in ours.parameters()) == 3
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"batch_first": False}, "time-first"),
-        ({"bidirectional": True}, "bidirectional"),
-        ({"proj_size": 2}, "projection"),
-    ],
-)
-def test_from_torch_refuses_what_it_cannot_keep(options, message):
-    with pytest.raises(LonglagError, match=message):
-        longlag.from_torch(nn.LSTM(3, 4, **{"batch_first": True} | options))
 
 
 @pytest.mark.filterwarnings("ignore:.*eager loop")

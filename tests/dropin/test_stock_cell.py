@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from longlag import LonglagError, Recurrent
-from longlag.models.torch_cells import stock_cell
+from longlag.nn import stock_cell
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -47,7 +47,7 @@ def test_a_wide_cell_whose_products_are_cut_in_depth():
 
 def test_a_stack_equals_torchs_layer():
     theirs = torch.nn.LSTM(3, 19, num_layers=2, batch_first=True)
-    ours = longlag.from_torch(theirs, engine="fused")
+    ours = longlag.Stack(longlag.Recurrent(longlag.nn.stock_cell(theirs, k), "fused") for k in range(2))
     x, d_y = torch.randn(5, 30, 3, requires_grad=True), torch.randn(5, 30, 19)
     expected = torch.autograd.grad(theirs(x)[0], [x, theirs.weight_hh_l0, theirs.weight_ih_l1], d_y)
     got = torch.autograd.grad(ours(x)[0], [x, ours[0].cell.recurrent.weight, ours[1].cell.input.weight], d_y)

@@ -80,7 +80,8 @@ def test_what_does_not_fit_takes_the_eager_loop():
 @pytest.mark.parametrize("width", [40, 260])
 def test_a_stack_equals_torchs_layer_with_and_without_gradients(width):
     theirs = torch.nn.GRU(3, width, num_layers=2, batch_first=True)
-    ours = longlag.from_torch(copy.deepcopy(theirs).cuda(), "fused")
+    moved = copy.deepcopy(theirs).cuda()
+    ours = longlag.Stack(longlag.Recurrent(longlag.nn.stock_cell(moved, k), "fused") for k in range(2))
     x, d_y = torch.randn(5, 50, 3), torch.randn(5, 50, width)
     y = theirs.double()(x.double())[0]
     expected = [y.detach(), *torch.autograd.grad(y, [theirs.weight_hh_l0, theirs.weight_ih_l1], d_y.double())]

@@ -40,7 +40,8 @@ class DoubleCasts(TorchFunctionMode):
         def wider(value: Any) -> Any:
             return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
-        func = Tensor.double if func is Tensor.float else Tensor.cdouble if func is Tensor.cfloat else func
+        if wide := {"float": torch.float64, "cfloat": torch.complex128}.get(getattr(func, "__name__", "")):
+            return args[0].to(wide)
         return func(*map(wider, args), **{name: wider(value) for name, value in (kwargs or {}).items()})
 
 
