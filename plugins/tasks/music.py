@@ -16,13 +16,18 @@ class Music(Sequences):
 
     The loss is the negative log likelihood of a step in nats, summed over the 88 keys. The first step of a
     piece is not predicted. The baseline plays each key with its frequency in the training split.
+    MIDI files are put on a grid of `steps_per_beat` steps to a quarter note.
     """
 
     input_size = output_size = 88
     public_sets = ("jsb", "nottingham", "musedata", "piano_midi")
 
+    def __init__(self, path: str, steps_per_beat: int = 4, **options: Any) -> None:
+        super().__init__(path, **options)
+        self.steps_per_beat = self.in_range("steps_per_beat", steps_per_beat, 1, 96)
+
     def read(self, path: Path) -> Splits:
-        return data.read_rolls(path)
+        return data.read_rolls(path, self.steps_per_beat)
 
     def fit(self) -> dict[str, Any]:
         played, steps = self._count(self.examples["train"])

@@ -12,25 +12,31 @@ from longlag.data import Decimal, Example, Labelled, Scale, Splits
 class SeriesClassification(Labelled):
     """Name the class of a series at its last step. Series may have several channels and unequal lengths.
 
-    `path` is a UCR or UEA set: a folder with NAME_TRAIN and NAME_TEST as .ts, .arff, .tsv, .csv or .txt,
+    `path` is a UCR or UEA set: a folder with NAME_TRAIN and NAME_TEST as .ts, .arff or tables,
     or one such file. Each channel is scaled by its mean and deviation in the training split.
     """
 
     public_sets = ("gunpoint", "japanese_vowels")
 
-    def __init__(self, path: str, decimal: Decimal | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        path: str,
+        decimal: Decimal | None = None,
+        missing: str | list[str] | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(path, **options)
-        self.decimal = decimal
+        self.decimal, self.missing = decimal, self.listed(missing)
 
     @cached_property
     def input_size(self) -> int:  # type: ignore[override]
         return len(self.fitted["scale"]["mean"])
 
     def read(self, path: Path) -> Splits:
-        return data.read_series_set(path, self.decimal)
+        return data.read_series_set(path, self.decimal, self.missing)
 
     def read_new(self, path: Path) -> list[Example]:
-        return data.read_new_series(path, self.decimal, self.fitted["classes"])
+        return data.read_new_series(path, self.decimal, self.missing, self.fitted["classes"])
 
     def fit(self) -> dict[str, Any]:
         return {**super().fit(), "scale": Scale.of([e.value for e in self.examples["train"]])._asdict()}

@@ -12,7 +12,7 @@ from longlag.data import Example, Labelled, Scale, Splits
 class Speech(Labelled):
     """Name the word in a recording at its last frame.
 
-    `path` holds WAV files named LABEL_SPEAKER_TAKE.wav, as in the Free Spoken Digit Dataset (takes 0 to 4
+    `path` holds WAV or FLAC files named LABEL_SPEAKER_TAKE, as in the Free Spoken Digit Dataset (takes 0 to 4
     are the test split), or a folder per class. A step is the log energy in `bands` mel bands of a 25 ms
     window, every `hop_ms`, at `sample_rate`. Each band is scaled by its training mean and deviation.
     """

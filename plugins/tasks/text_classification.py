@@ -24,9 +24,9 @@ _pieces = lru_cache(2**17)(WORD.findall)  # words recur, and the pattern is slow
 class TextClassification(Labelled):
     """Name the class of a text at its last word.
 
-    `path` is a table of text and label, a folder of train, dev and test tables, or a folder per class. The
-    vocabulary is the `vocabulary` commonest lower-cased tokens that occur `min_count` times in training.
-    Any other token is symbol 0.
+    `path` is a table of text and label, a folder of train, dev and test tables, or a folder or file per
+    class. The vocabulary is the `vocabulary` commonest lower-cased tokens that occur `min_count` times in
+    training. Any other token is symbol 0.
     """
 
     public_sets = ("sst2", "review_polarity")

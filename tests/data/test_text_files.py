@@ -6,6 +6,7 @@ import tarfile
 import unicodedata
 import zipfile
 
+import pandas as pd
 import pytest
 
 from longlag import LonglagError, make_task
@@ -91,20 +92,16 @@ def test_a_short_first_row_is_data_unless_its_label_is_like_no_other(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("text,label\ngood,a\nbad,\n", r"a.csv, row 3, column 'label': the label is missing"),
-        ("text,label\ngood,a\nbad,#N/A\n", r"row 3, column 'label': the label is missing"),
-        ("a good one,\nbad,b\nfine,b\n", r"row 1, column 2: the label is missing"),
-        ('text,label\n"two\nlines",a\n\n,b\n', r"row 5, column 'text': the text is missing"),
         ("text,label\ngood,a\nfine,a\nbad, very,b\n", r"row 4, column 3: the table has only 2 columns"),
         ('text,label\ngood,a\n"bad,b\nworse,b\n', r"row 3: a quoted value does not end"),
         ("text,label\ngood,1\nbad,0\nTotal,1\n", r"row 4, column 1: 'Total' looks like a sum"),
         ("text,stars,genre\ngood,5,a\nbad,5,a\n", r"task.label_column to one of: 'text', 'stars', 'genre'"),
         ("text,label,split\ngood,a,later\n", r"row 2, column 'split': 'later' is not one of"),
-        ("text,label\ngood,a\n#NAME?,b\n", r"row 3, column 'text': the text is missing"),
         ('text,label\nfine,b\n"good,a\nbad,b\nok",a\n', r"row 3, column 'text': a quote joins 3 rows"),
         ('id,label,text\n1,a,"good\n2,b,bad"\n3,b,ok\n', r"row 2, column 'text': a quote joins 2 rows"),
-        ('{"text": "good", "label": "a"}\n', "is JSON, not a table"),
         (b"PK\x03\x04\0\0", "Save a table as CSV"),
+        ("text,label\ngood,\nbad,NA\n", "row 2: the label is missing .* as are all the others"),
+        ('{"text": "good", "label": "a"}\n{"text": }\n', "row 2 is not valid JSON"),
         ("text,label\n", "no rows of data"),
         ("", "no rows of data"),
         (b"\x89PNG\0\0", "is not text"),
@@ -163,7 +160,7 @@ def test_a_test_table_without_labels_is_no_test_split(tmp_path, caplog, test):
     (tmp_path / "train.csv").write_text("text,target\ngood,1\nbad,0\n")
     (tmp_path / "test.csv").write_text(test)
     assert list(read_texts(tmp_path)) == ["train"]
-    assert "test.csv: it has no column of labels" in caplog.text
+    assert "test.csv: not read, as it has no column of labels" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -246,3 +243,98 @@ def test_two_files_for_one_split_are_refused(tmp_path):
         (tmp_path / name).write_text(written())
     with pytest.raises(LonglagError, match="could be the train split"):
         read_texts(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.xlsx", "a.jsonl", "a.json", "columns.json"])
+def test_typed_formats_give_the_same_examples(tmp_path, name):
+    frame = pd.DataFrame([*ROWS, (None, "pos"), ("no label", None)], columns=["text", "label"])
+    write = {
+        "a.parquet": frame.to_parquet,
+        "a.xlsx": frame.to_excel,
+        "a.jsonl": lambda path: frame.to_json(path, orient="records", lines=True),
+        "a.json": lambda path: frame.to_json(path, orient="records", indent=2),
+        "columns.json": frame.to_json,
+    }
+    write[name](tmp_path / name)
+    assert [(e.value, e.label) for e in read_texts(tmp_path)["train"]] == ROWS
+    assert [e.label for e in read_new_texts(tmp_path / name)] == [*(label for _, label in ROWS), ""]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.xlsx"])
+def test_a_damaged_typed_file_is_named(tmp_path, name):
+    with pytest.raises(LonglagError, match=f"{name} is not a whole"):
+        read(tmp_path, "text,label\n", name)
+
+
+def test_rows_without_a_text_or_label_are_counted(tmp_path, caplog):
+    content = "text,label\ngood,a\n,b\n#NAME?,b\nodd,\nbad,b\nvague,NA\nNA,none\n"
+    assert read(tmp_path, content) == [("good", "a"), ("bad", "b"), ("NA", "none")]
+    assert "row 3: an empty text is passed over (2 in all)" in caplog.text
+    assert "row 5: the label is missing (''), so the row is passed over (2 in all)" in caplog.text
+
+
+@pytest.mark.parametrize(("header", "tail"), [("v1,v2,,\n", ",,"), ("label,text\n", ""), ("", ",,")])
+def test_text_that_spills_is_joined(tmp_path, header, tail):
+    rows = [(f"it is text number {i}", "ab"[i % 2]) for i in range(12)]
+    content = "".join(f"{label},{text}{tail}\n" for text, label in rows)
+    assert read(tmp_path, f"{header}{content}a,one, two, three\n") == [*rows, ("one, two, three", "a")]
+
+
+MANY = [
+    (f"{word} soup, they said{', twice' * (i % 2)}", "pos" if i % 3 else "neg")
+    for i, word in enumerate("abcdefghijkl")
+]
+
+
+@pytest.mark.parametrize("line", ["{1} {0}", "__label__{1} {0}", " {1}   {0}\r"])
+def test_a_label_before_each_text(tmp_path, line):
+    assert read(tmp_path, "\n".join(line.format(*row) for row in MANY), "a.txt") == MANY
+    task = make_task("text_classification", path=str(tmp_path / "a.txt"))
+    assert [(e.value, e.label) for e in task.read_new(tmp_path / "a.txt")] == MANY
+    (tmp_path / "new.txt").write_text("pos or not\nno label\n")
+    assert [e.value for e in task.read_new(tmp_path / "new.txt")] == ["pos or not", "no label"]
+
+
+def test_texts_that_start_alike_keep_their_first_word(tmp_path):
+    rows = [(f"{'the' if i % 3 else 'a'} film {i}", "xy"[i % 2]) for i in range(12)]
+    assert read(tmp_path, written(rows, ()), "a.txt") == rows
+
+
+@pytest.mark.parametrize("name", ["{}.txt", "rt-polarity.{}", "train_{}.txt", "train/{}.txt", "{}.csv"])
+def test_a_file_for_each_class(tmp_path, name):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "README.txt").write_text("notes")
+    for label in ("pos", "neg"):
+        texts = [text for text, own in MANY if own == label]
+        table = written([(text, 7) for text in texts], [("text", "year")])
+        (tmp_path / name.format(label)).write_text(table if name.endswith("csv") else "\n".join(texts))
+    assert sorted((e.value, e.label) for e in read_texts(tmp_path)["train"]) == MANY
+
+
+@pytest.mark.parametrize(("suffix", "separator"), [(".txt", "\t"), (".txt", ";"), (".csv", ",")])
+def test_files_with_labels_of_their_own_are_no_classes(tmp_path, suffix, separator):
+    for name in ("films", "shops"):
+        (tmp_path / f"{name}{suffix}").write_text(written(MANY, (), delimiter=separator))
+    with pytest.raises(LonglagError, match="none with 'train' in its name"):
+        read_texts(tmp_path)
+
+
+def test_the_label_is_the_column_with_few_values(tmp_path):
+    rows = [(label, f"Note {i % 9}", text) for i, (text, label) in enumerate(MANY)]
+    assert read(tmp_path, written(rows, ())) == MANY
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("суп был тёплый", "cp1251"), ("η σούπα", "cp1253"), ("zupa była ciepła", "cp1250"), ("汤很热", "gbk")],
+)
+def test_other_code_pages_are_not_read_as_western(tmp_path, text, encoding):
+    content = f"text,label\n{text},a\n".encode(encoding)
+    with pytest.raises(LonglagError, match=r"task\.encoding"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, encoding=encoding) == [(text, "a")]
+
+
+@pytest.mark.parametrize("text", ["Größe süß", "¿Qué coração? ¡Sí!", "Það er þú", "créée à 20 °C", "µg/m³"])
+def test_western_languages_are_read_in_windows_1252(tmp_path, text):
+    assert read(tmp_path, f"text,label\n{text},a\n".encode("cp1252")) == [(text, "a")]

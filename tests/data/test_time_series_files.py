@@ -2,11 +2,13 @@
 
 import random
 from datetime import datetime, timedelta
+from itertools import product
 
+import pandas as pd
 import pytest
 
 from longlag import LonglagError
-from longlag.data import read_time_series
+from longlag.data import dates_ahead, read_time_series
 
 
 def read(tmp_path, content, target="sales", **options):
@@ -84,20 +86,20 @@ def test_variants_give_the_same_values(tmp_path, content):
         (
             "date,sales\n2024-01-01,1\n2024-01-01,2\n",
             "row 3, column 'date': the same time as row 2",
-            {"date": "none"},
+            {"date": ["none"]},
             [1, 2],
         ),
-        ("time,sales\n5,1\n9,2\n7,3\n", "'time' may be the time", {"date": "time"}, [1, 3, 2]),
+        ("time,sales\n5,1\n9,2\n7,3\n", "'time' may be the time", {"date": ["time"]}, [1, 3, 2]),
         (
             "Monat,sales\nMärz 2024,1\nMai 2024,2\n",
             "row 2, column 'Monat'.*not a date",
-            {"date": "none"},
+            {"date": ["none"]},
             [1, 2],
         ),
         (
             "from,to,sales\n2024-01-02,2024-01-03,1\n2024-01-01,2024-01-04,2\n",
             "task.date",
-            {"date": "from"},
+            {"date": ["from"]},
             [2, 1],
         ),
     ],
@@ -111,8 +113,6 @@ def test_what_is_ambiguous_asks_for_an_option(tmp_path, content, message, option
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("2024-01-03,", "row 4, column 'sales': the value is missing"),
-        ("2024-01-03,NaN", "row 4, column 'sales': the value is missing"),
         ("2024-01-03,inf", "row 4, column 'sales': 'inf' is not a number"),
         ("2024-01-03,about 3", "row 4, column 'sales': 'about 3' is not a number"),
         ("2024-01-03,1e999", "row 4, column 'sales': '1e999' is beyond"),
@@ -169,10 +169,128 @@ def test_row_numbers_are_not_forecast(tmp_path, content):
 def test_the_target_is_found_or_asked_for(tmp_path):
     assert read(tmp_path, "2024-01-02,2\n2024-01-01,1\n", None) == [1, 2]
     assert read(tmp_path, "Report\nyear,sales\n2024,2\n2023,1\n", None) == [1, 2]
-    with pytest.raises(LonglagError, match="row 2, column 'sales': the value is missing"):
-        read(tmp_path, "month,sales\nJan 2024,NA\nFeb 2024,2\nMar 2024,3\n", None)
+    assert read(tmp_path, "month,sales\nJan 2024,NA\nFeb 2024,2\nMar 2024,3\n", None) == [2, 3]
     for target in (None, "sale"):
         with pytest.raises(LonglagError, match=r"task.target to one of: 'sales', 'cost'"):
             read(tmp_path, "sales,cost\n1,2\n3,4\n", target)
-    with pytest.raises(LonglagError, match="row 3, column 'sales': the value is missing"):
-        read(tmp_path, 'sales\n1\n""\n2\n')
+    assert read(tmp_path, 'sales\n1\n""\n2\n') == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "target"),
+    [
+        ("0\n5.5\n7\n", None),
+        ("0,1\n5.5,3\n7,4\n", "0"),
+        ("0,1,2\n1,3,5.5\n0,4,7\n", "2"),
+        ("date,0\n2024-01-02,7\n2024-01-01,5.5\n", None),
+        ("Price,Close,Volume\nTicker,Z,Z\nDate,,\n2024-01-02,7,1\n2024-01-01,5.5,2\n", "Close"),
+        ("Price,Close\nTicker,Z\nDate,\n2024-01-02,7\n2024-01-01,5.5\n", None),
+        ("Price,Close,Close\nTicker,Y,Z\nDate,,\n2024-01-02,1,7\n2024-01-01,2,5.5\n", "Close Z"),
+        ("date,T (degC)\n,degrees\n2024-01-01,5.5\n2024-01-02,7\n", "T (degC)"),
+        ("  1   5.5  200.1\n  2   7    203.2 \n", "2"),
+        ("# made by a model, in 2024\n# t x\n2 7\n1 5.5\n", None),
+        ('"x" "y"\n"1" 5.5 3\n"2" 7 4\n', "x"),
+        ("date x\n2024-01-02 7\n2024-01-01 5,5\n", None),
+        ("Month,Sales\nJan 2024,5.5\nFeb 2024,7\n\nSales by month, from the shop\n", None),
+        ("date,sales,\n2024-01-01,5.5,see below\n2024-01-02,7,\n", None),
+        ("Date;Time;x\n14/03/2024;10.00.00;7\n14/03/2024;09.00.00;5,5\n", None),
+        ("Date,Time,x\n2024-03-14,1000,7\n2024-03-14,930,5.5\n", None),
+        ("Date,Time,x\n2024-03-14,1:00 PM,7\n2024-03-14,12:30 AM,5.5\n", None),
+        ("date,x\n2024-01-01,5.5\n2024-01-02,7\n2024-01-01,5.5\n", None),
+        ("x;y\n5.500;0.418\n7.000;0.5\n", "x"),
+        ("x;y\n5.500;230.092\n7.000;233.680\n", "x"),
+    ],
+)
+def test_layouts_give_the_same_values(tmp_path, content, target):
+    assert read(tmp_path, content, target) == [5.5, 7]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.xlsx", "a.jsonl"])
+def test_typed_formats_give_the_same_values(tmp_path, name):
+    frame = pd.DataFrame({"sales": [0.1, None, 1e-7]}, pd.Index(HOURS[:3][::-1], name="when"))
+    if name == "a.jsonl":
+        frame.reset_index().to_json(tmp_path / name, orient="records", lines=True, date_format="iso")
+    else:
+        (frame.to_excel if name == "a.xlsx" else frame.to_parquet)(tmp_path / name)
+    table = read_time_series(tmp_path / name)
+    assert (table.values[:, 0].tolist(), table.times.tolist()) == ([1e-7, 1e-7, 0.1], HOURS[:3])
+
+
+def test_gaps_are_filled_from_the_past_and_counted(tmp_path, caplog):
+    cells = ["NA", "1", "?", "-200.0", "4", "", "x"]
+    (tmp_path / "a.csv").write_text(
+        "year,sales\n" + "".join(f"{2000 + i},{c}\n" for i, c in list(enumerate(cells))[::-1])
+    )
+    table = read_time_series(tmp_path / "a.csv", missing=["-200", "X"])
+    assert table.values[:, 0].tolist() == [1, 1, 1, 4, 4, 4]
+    assert table.known.tolist() == [True, False, False, True, False, False]
+    assert "is not scored (5 in all)" in caplog.text
+    assert "row 8: a row with no past" in caplog.text
+
+
+def test_a_code_for_gaps_is_pointed_out(tmp_path, caplog):
+    read(tmp_path, "\n".join(map(str, ["sales", *range(20), -200, 3, -200])))
+    assert "set task.missing=-200 (2 in all)" in caplog.text
+
+
+@pytest.mark.parametrize("minutes", [60, 15])
+@pytest.mark.parametrize("newest_first", [False, True])
+@pytest.mark.parametrize("date", [[], ["none"]])
+def test_the_hour_that_repeats_keeps_its_order(tmp_path, minutes, newest_first, date):
+    times = pd.date_range("2024-10-26 20:00", periods=50, freq=f"{minutes}min", tz="Europe/Berlin")
+    rows = [f"{time:%Y-%m-%d %H:%M},{time.tzname()},{i}" for i, time in enumerate(times)]
+    content = "\n".join(["date,zone,sales", *rows[:: -1 if newest_first else 1]])
+    assert read(tmp_path, content, date=date) == list(range(50))
+
+
+@pytest.mark.parametrize("key", [lambda row: row[0], lambda row: row[1], hash])
+def test_the_column_that_explains_repeated_dates_names_the_series(tmp_path, key):
+    rows = sorted(((shop, day, 100 * shop + day) for shop in (1, 2, 3) for day in range(10, 20)), key=key)
+    lines = [
+        f"{shop},s{shop},2024-01-{day},{'rain' if day % 2 else 'sun'},{sales}\n" for shop, day, sales in rows
+    ]
+    (tmp_path / "a.csv").write_text("id,shop,ds,sky,y\n" + "".join(lines))
+    table = read_time_series(tmp_path / "a.csv")
+    assert table.values[:, 0].tolist() == sorted(sales for _, _, sales in rows)
+    assert (table.starts.tolist(), table.names) == ([0, 10, 20], ["1", "2", "3"])
+
+
+def test_series_named_by_two_columns_are_asked_for(tmp_path):
+    rows = [
+        f"2024-01-{day},{shop},{item},{i}"
+        for i, (shop, item, day) in enumerate(product("ab", "xy", range(10, 20)))
+    ]
+    content = "\n".join(["date,shop,item,sales", *rows[::-1]])
+    with pytest.raises(LonglagError, match=r"task.series=\[store,item\]") as error:
+        read(tmp_path, content)
+    assert "none" not in str(error.value)
+    assert read(tmp_path, content, series=["shop", "item"]) == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("header", "written", "ahead"),
+    [
+        ("date", "2024-02-26 2024-02-27 2024-02-28", ["2024-02-28", "2024-02-29", "2024-03-01"]),
+        ("date", "2023-10 2023-11 2023-12", ["2023-12-01", "2024-01-01", "2024-02-01"]),
+        ("date", "20231031 20231130 20231231", ["2023-12-31", "2024-01-31", "2024-02-29"]),
+        ("date", "2023Q2 2023Q3 2023Q4", ["2023-10-01", "2024-01-01", "2024-04-01"]),
+        (
+            "date",
+            "2024-05-08 2024-05-09 2024-05-10 2024-05-13 2024-05-15 2024-05-16",
+            ["2024-05-16", "2024-05-17", "2024-05-20"],
+        ),
+        (
+            "date",
+            "2024-01-01T23:00+01:00 2024-01-02T00:00+01:00",
+            ["2024-01-02T00:00:00Z", "2024-01-02T01:00:00Z"],
+        ),
+        ("date", "01/02/2024 01/03/2024", ["1 after 01/03/2024", "2 after 01/03/2024"]),
+        ("year", "2000 2005 2010", ["2010", "2015", "2020"]),
+        ("year,month", "2023,11 2023,12", ["2024-01-01", "2024-02-01"]),
+        ("shop", "a b", ["1 after row 3", "2 after row 3"]),
+    ],
+)
+def test_dates_go_on_beyond_the_table(tmp_path, header, written, ahead):
+    (tmp_path / "a.csv").write_text(f"{header},sales\n" + "".join(f"{cell},5\n" for cell in written.split()))
+    table = read_time_series(tmp_path / "a.csv", "sales")
+    assert dates_ahead(table.times, table.written, 2)[-len(ahead) :] == ahead

@@ -150,7 +150,7 @@ def test_new_tables_need_no_labels(sweep, tmp_path, content, more):
 def test_a_forecast_keeps_to_the_column_it_was_trained_on(tmp_path):
     (tmp_path / "old.csv").write_text("sales\n" + "".join(f"{i}\n" for i in range(20)))
     task = make_task("forecast", path=str(tmp_path / "old.csv"), length=2)
-    (tmp_path / "new.csv").write_text("cost,sales\n1,5\n2,7\n")
+    (tmp_path / "new.csv").write_text("cost,sales\n0,4\n1,5\n2,7\n")
     assert task.predict(lambda inputs, _: 0 * inputs, tmp_path / "new.csv")["forecast"] == [7]
     (tmp_path / "new.csv").write_text("cost\n1\n2\n")
     with pytest.raises(LonglagError, match="no columns named 'sales'"):

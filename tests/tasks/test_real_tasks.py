@@ -178,3 +178,61 @@ def test_forecast_splits_by_time_and_sees_no_future(tmp_path, horizon):
     assert task.baseline_metrics()["mae"] == pytest.approx(np.abs(errors).mean())
     with pytest.raises(LonglagError, match=r"too few for task.length=70"):
         task.at_length(70).batch("test", 0, 0)
+
+
+def two_shops(path, days=range(40)):
+    """Sales tell the shop and the day. Shop b opens on day 10, and a has no figure for days 20 and 38."""
+    rows = [
+        f"{np.datetime64('2024-01-01') + day},{shop},{'NA' if base + day in (20, 38) else base + day**2}"
+        for day in days
+        for shop, base in (("a", 0), ("b", 5000))
+        if shop == "a" or day >= 10
+    ]
+    path.write_text("\n".join(["date,shop,sales", *rows]))
+    return path
+
+
+def test_windows_stay_in_one_series_and_missing_targets_are_not_scored(tmp_path):
+    task = make_task("forecast", path=str(two_shops(tmp_path / "a.csv")), length=3)
+    seen = {"a": {d: (d - (d in (20, 38))) ** 2 for d in range(40)}, "b": {d: d**2 for d in range(10, 40)}}
+    for split, days in (("train", range(30)), ("val", range(30, 35)), ("test", range(35, 40))):
+        found = []
+        for batch in batches(task, split):
+            parts = (
+                batch.inputs[..., 0].double() * task.fitted["level"]["deviation"][0],
+                batch.targets[:, -1] * task.fitted["unit"],
+            )
+            found += torch.cat(parts, 1).round().tolist()
+        wanted = [
+            [sales[d] - sales[day - 1] for d in range(day - 3, day + 1)]
+            for shop, sales in seen.items()
+            for day in days
+            if day - 3 in sales and (shop, day) not in (("a", 20), ("a", 38))
+        ]
+        assert sorted(found) == sorted(wanted)
+
+
+def test_a_forecast_does_not_depend_on_how_many_rows_are_given(tmp_path):
+    task = make_task("forecast", path=str(two_shops(tmp_path / "a.csv")), length=3, horizon=2)
+
+    def forecasts(days):
+        table = task.predict(
+            lambda x, _: x.cumsum(1).sum(2, keepdim=True), two_shops(tmp_path / "b.csv", days)
+        )
+        return {
+            (s, d): (f, a)
+            for s, d, f, a in zip(*map(table.get, ("series", "date", "forecast", "actual")), strict=True)
+        }
+
+    whole, last = forecasts(range(40)), forecasts(range(36, 40))
+    assert last == {key: whole[key] for key in [("a", "2024-02-11"), ("b", "2024-02-11")]}
+    assert [whole[shop, "2024-02-08"][1] for shop in "ab"] == [None, 5000 + 38**2]
+    with pytest.raises(LonglagError, match="needs the last 4"):
+        forecasts(range(37, 40))
+
+
+def test_a_column_without_a_name_is_found_by_its_place(tmp_path):
+    (tmp_path / "a.csv").write_text("".join(f"{5 + i},{100 * i}\n" for i in range(20)))
+    task = make_task("forecast", path=str(tmp_path / "a.csv"), target=1, length=1)
+    (tmp_path / "b.csv").write_text("0,1\n7,70\n8,80\n")
+    assert task.predict(lambda inputs, _: 0 * inputs, tmp_path / "b.csv")["forecast"] == [8]

@@ -19,6 +19,9 @@ from .formats.recordings import read_new_recordings as read_new_recordings
 from .formats.recordings import read_recording_set as read_recording_set
 from .formats.rolls import read_rolls as read_rolls
 from .layout import split_files as split_files
+from .notes import gathering_notes as gathering_notes
+from .notes import note as note
+from .tables.future import dates_ahead as dates_ahead
 from .tables.labelled_series import read_new_series as read_new_series
 from .tables.labelled_series import read_series_set as read_series_set
 from .tables.numbers import Decimal as Decimal

@@ -4,13 +4,13 @@ import hashlib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from longlag.data.tables.numbers import MISSING
+from longlag.data.notes import note
 from longlag.errors import LonglagError
 from longlag.task import SPLITS, Split
 
@@ -19,6 +19,8 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(["val", "dev", "valid", "validation", "validdata"], "val"),
     **dict.fromkeys(["test", "testing", "testdata", "t10k"], "test"),
 }
+MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+"""What stands for a missing label or value, in lower case."""
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--", "\u200b\ufeff\u00ad")
 
 
@@ -66,11 +68,20 @@ def is_spreadsheet_error(cell: str) -> bool:
     return bool(re.fullmatch(r"#(NAME\?|N/A|(VALUE|REF|NUM|NULL|DIV/0|ERROR|SPILL)!)", cell))
 
 
-def checked_label(label: str, place: Callable[[], str]) -> str:
-    """`label`, or an error if it stands for a missing value."""
-    if label.casefold() in MISSING - {"-"} or re.fullmatch(r"#[A-Z/0]+[!?]|-?inf(inity)?", label):
-        raise LonglagError(f"{place()}: the label is missing ({label!r}). Fill it in or remove the row.")
-    return label
+def has_label(label: str) -> bool:
+    """Whether a cell names a class, and does not stand for a missing one."""
+    return not (label.casefold() in MISSING or re.fullmatch(r"#[A-Z/0]+[!?]|-?inf(inity)?", label))
+
+
+def with_labels(examples: list[Example]) -> list[Example]:
+    """The examples that can be scored."""
+    known = {label for label in {example.label for example in examples} if has_label(label)}
+    if others := [example for example in examples if example.label not in known]:
+        problem = f"the label is missing ({others[0].label!r})"
+        if not known:
+            raise LonglagError(f"{others[0].place}: {problem}, as are all the others.")
+        note(others[0].place, f"{problem}, so the row is passed over", len(others))
+    return [example for example in examples if example.label in known]
 
 
 def split_of(name: str) -> Split | None:

@@ -2,8 +2,8 @@
 
 import codecs
 import gzip
-import logging
 import os
+import re
 import tarfile
 import unicodedata
 import zipfile
@@ -16,14 +16,15 @@ from io import BytesIO, FileIO
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from longlag.data.notes import note
 from longlag.errors import LonglagError
-
-log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**30
 """The most that one data set may hold, unpacked."""
 MAX_FILES = 1_000_000
 OFFICE_SUFFIXES = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers", ".parquet", ".doc", ".docx", ".rtf", ".pdf")
+_NOT_WESTERN = re.compile("[À-ÿ]{3}|[a-z][³¹¿¾][a-z]|[¡-¿][À-ÿ][¡-¿]")
+"""Accented letters in a row, or a sign among letters."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class File:
         if not (data := self.read()):
             return ""
         if self.suffix in OFFICE_SUFFIXES or data.startswith((b"PK\x03\x04", b"{\\rtf")):
-            raise LonglagError(f"{self} is not plain text. Save a table as CSV, and a document as .txt.")
+            raise LonglagError(
+                f"{self} is not plain text. Save a table as CSV or .xlsx, and a document as .txt."
+            )
         named = [self.encoding] if self.encoding else []
         decoded = UnicodeDammit(data, user_encodings=[*named, "utf-8", "windows-1252"])
         text = decoded.unicode_markup
@@ -78,7 +81,20 @@ class File:
                 f"{self} is not text in {self.encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
                 "Save it as UTF-8, or name its encoding as task.encoding."
             )
+        if not named and decoded.original_encoding == "windows-1252":
+            self._check_western(text)
         return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
+
+    def _check_western(self, text: str) -> None:
+        """Almost any bytes are valid Windows-1252, but other code pages give words that no language has."""
+        words = [word for word in text.split() if not word.isascii()]
+        odd = [word for word in words if _NOT_WESTERN.search(word)]
+        if len(odd) > len(words) / 3:
+            raise LonglagError(
+                f"{self} is not in UTF-8, and as Windows-1252 it has words such as {odd[0][:30]!r}. "
+                "Save it as UTF-8, or name its encoding, as in task.encoding=cp1251."
+            )
+        note(f"{self}, at {words[0][:30]!r}", "read as Windows-1252. For another encoding, set task.encoding")
 
 
 def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | None = None) -> list[File]:
@@ -93,7 +109,7 @@ def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | Non
         if not path.is_dir() and not path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz")):
             if not path.is_file():
                 raise LonglagError(f"{path} is not a regular file. Save the data to one first.")
-            _check_size(path, path.stat().st_size)
+            check_size(path, path.stat().st_size)
             return [File(str(path), (path.name,), path.stat().st_size, partial(FileIO, path), encoding)]
         found, others, total = [], [], 0
         for count, (parts, size, opener) in enumerate(_walk(path) if path.is_dir() else _members(path)):
@@ -103,7 +119,7 @@ def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | Non
             if any(map(_hidden, parts)):
                 continue
             if suffixes is None or file.suffix in suffixes:
-                _check_size(path, total := total + size)
+                check_size(path, total := total + size)
                 found.append(file)
             else:
                 others.append(file)
@@ -111,15 +127,14 @@ def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | Non
     if not found:
         hint = f" If you mean {others[0]}, name it." if len(others) == 1 else ""
         raise LonglagError(f"{path} holds no {wanted} file.{hint}")
-    leave_out(others, f"not a {wanted} file")
+    leave_out(others, f"it is not a {wanted} file")
     return sorted(found, key=lambda file: file.parts)
 
 
 def leave_out(files: Sequence[File], reason: str) -> None:
     """Tell the user of files that are not read. Notes need no mention."""
     if names := [file.name for file in files if not file.is_note]:
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        log.warning("Not reading %s%s: %s.", min(names), more, reason)
+        note(min(names), f"not read, as {reason}", len(names))
 
 
 Entry = tuple[tuple[str, ...], int, Callable[[], IO[bytes]]]
@@ -139,7 +154,7 @@ def _walk(root: Path) -> Iterator[Entry]:
 
 
 def _members(path: Path) -> Iterator[Entry]:
-    _check_size(path, path.stat().st_size)
+    check_size(path, path.stat().st_size)
     if path.suffix.lower() == ".zip":
         archive = zipfile.ZipFile(BytesIO(path.read_bytes()))
         for info in archive.infolist():
@@ -149,7 +164,7 @@ def _members(path: Path) -> Iterator[Entry]:
     # A compressed tar file can only be read from front to back.
     with tarfile.open(path) as tar:
         for member in tar:
-            _check_size(path, member.offset + member.size)
+            check_size(path, member.offset + member.size)
             if member.isfile() and (stream := tar.extractfile(member)):
                 yield PurePosixPath(member.name).parts, member.size, partial(BytesIO, stream.read())
 
@@ -162,11 +177,11 @@ def _unpacked(stream: gzip.GzipFile, name: str) -> bytes:
     data = BytesIO()
     while chunk := stream.read(2**22):
         data.write(chunk)
-        _check_size(name, data.tell())
+        check_size(name, data.tell())
     return data.getvalue()
 
 
-def _check_size(name: object, size: int) -> None:
+def check_size(name: object, size: int) -> None:
     if size > MAX_BYTES:
         raise LonglagError(f"{name} holds over {MAX_BYTES:,} bytes, which is the limit. Use a part of it.")
 

@@ -1,5 +1,6 @@
 """Which split and class each file of a data set belongs to, from its name and its folders."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -39,6 +40,23 @@ def with_test_file(path: Path) -> list[Path]:
     return [path, test] if test != path and test.is_file() else [path]
 
 
+def classes_by_name(files: Sequence[File]) -> list[tuple[Split, str, File]]:
+    """The split and class of files that hold a class each, or nothing if the names do not show classes.
+
+    The class is what sets a name apart: `pos` in pos.txt, train_pos.txt, train/pos.txt or reviews.pos.
+    """
+    paths = [re.findall(r"[^\W_]+|/", "/".join(file.parts).removesuffix(".gz")) for file in files]
+    shared = set.intersection(*map(set, paths))
+    found = []
+    for file, words in zip(files, paths, strict=True):
+        own = [word for word in words if word not in shared and word.lower() not in SPLIT_NAMES]
+        if not own or any(word in own for part in file.parts[:-1] for word in re.findall(r"[^\W_]+", part)):
+            return []
+        found.append((split_of(" ".join(file.parts)) or "train", " ".join(own), file))
+    classes = [label for split, label, _ in found if split == "train"]
+    return found if len(classes) > 1 and {label for _, label, _ in found} == set(classes) else []
+
+
 def class_files(files: Sequence[File]) -> Iterator[tuple[Split, str, File]]:
     """The split and class of files laid out as CLASS/FILE or SPLIT/CLASS/FILE."""
     # Folders that hold everything, as in an archive, say nothing. Files beside them are notes.
@@ -52,10 +70,10 @@ def class_files(files: Sequence[File]) -> Iterator[tuple[Split, str, File]]:
     by_split = bool(tops) and (len(nested) > 1 or {top.lower() for top in tops} <= SPLIT_NAMES.keys())
     if by_split:
         beside = {file.name for file in files if len(file.parts) > skip + 1 and not tops[file.parts[skip]]}
-        leave_out([file for file in files if file.name in beside], "not in a train, dev or test folder")
+        leave_out([file for file in files if file.name in beside], "it is not in a train, dev or test folder")
         files = [file for file in files if file.name not in beside]
     at = skip + by_split
-    leave_out([file for file in files if len(file.parts) <= at + 1], "not in a class's folder")
+    leave_out([file for file in files if len(file.parts) <= at + 1], "it is not in a class's folder")
     names: dict[tuple[Split, str], str] = {}
     for file in files:
         if len(file.parts) > at + 1:

@@ -58,6 +58,11 @@ class Stored(Task):
         return np.array_split(order, -(-len(order) // self.batch_size))
 
     @staticmethod
+    def listed(option: str | Sequence[str] | None) -> list[str]:
+        """An option that takes one value or several, as a list."""
+        return [option] if isinstance(option, str) else list(option or [])
+
+    @staticmethod
     def check_length(place: str, steps: int) -> None:
         """Refuse a sequence that is empty or too long."""
         if not steps:

@@ -8,9 +8,11 @@ import numpy as np
 from longlag.data.examples import Example, Splits
 from longlag.data.files import File, list_files
 from longlag.data.layout import split_files
+from longlag.data.notes import gathering_notes
 from longlag.errors import LonglagError
 
 
+@gathering_notes()
 def read_image_set(path: Path) -> Splits:
     """The images in a folder's train and t10k files, or in one file, with the labels that lie beside them."""
     pairs = _pairs(path)

@@ -1,7 +1,6 @@
-"""Sound in WAV files, as one channel of floats between -1 and 1 at one sample rate."""
+"""Sound in WAV or FLAC files, as one channel of floats between -1 and 1 at one sample rate."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Literal
 import numpy as np
 
 from longlag.data.examples import Example, Splits, split_of
-from longlag.data.files import File, list_files
+from longlag.data.files import File, check_size, leave_out, list_files
 from longlag.data.layout import class_files
+from longlag.data.notes import gathering_notes
 from longlag.errors import LonglagError
 from longlag.task import Split
 
@@ -20,9 +20,10 @@ TAKE = re.compile(r"(?P<label>[^_]+)_[^_]+_(?P<take>\d+)")
 TEST_TAKES = 5
 
 
+@gathering_notes()
 def read_recording_set(path: Path, rate: int, labels: Labels | None = None) -> Splits:
     """Recordings in a folder per class, or named LABEL_SPEAKER_TAKE.wav, with takes 0 to 4 as the test."""
-    files = list_files(path, (".wav",))
+    files = _sound_files(path)
     folders = {file.parts[:-1] for file in files}
     by_split = len(folders) > 1 and all(folder and split_of(folder[-1]) for folder in folders)
     if labels is None:
@@ -55,26 +56,33 @@ def _named(files: list[File], by_split: bool) -> Iterator[tuple[Split, str, File
 
 def read_new_recordings(path: Path, rate: int) -> list[Example]:
     """Every recording at `path`, without labels."""
-    return [Example(_samples(file, rate), "", str(file)) for file in list_files(path, (".wav",))]
+    return [Example(_samples(file, rate), "", str(file)) for file in _sound_files(path)]
+
+
+def _sound_files(path: Path) -> list[File]:
+    files = list_files(path, (".wav", ".flac"))
+    waves = {(file.parts[:-1], file.stem) for file in files if file.suffix == ".wav"}
+    copies = {file for file in files if file.suffix == ".flac" and (file.parts[:-1], file.stem) in waves}
+    leave_out(list(copies), "it is there as a .wav file too")
+    return [file for file in files if file not in copies]
 
 
 def _samples(file: File, rate: int) -> np.ndarray:
-    from scipy.io import wavfile
+    import soundfile
 
     data = file.read()
     try:
-        with warnings.catch_warnings(action="ignore", category=wavfile.WavFileWarning):
-            # Chunks of metadata are harmless, but a file that ends early has lost sound.
-            warnings.filterwarnings("error", "Reached EOF prematurely")
-            recorded, samples = wavfile.read(BytesIO(data))
-    except Exception as error:  # scipy has no one error for a damaged file
-        raise LonglagError(f"{file} is not a whole WAV file of PCM or float samples: {error}") from None
+        with soundfile.SoundFile(BytesIO(data)) as stream:
+            check_size(file, 2 * stream.frames * stream.channels)
+            recorded, samples = stream.samplerate, stream.read(dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise LonglagError(f"{file} is not a whole WAV or FLAC file: {error.error_string}") from None
+    # The library reads a WAV file that was cut short as far as it goes, without a word.
+    if data.startswith(b"RIFF") and int.from_bytes(data[4:8], "little") + 7 > len(data):
+        raise LonglagError(f"{file} is not a whole WAV file: it is shorter than its header says.")
     if not 1000 <= recorded <= 768_000 or not len(samples) or not np.isfinite(samples).all():
         raise LonglagError(f"{file} holds no usable sound: {len(samples):,} samples at {recorded:,} Hz.")
-    sound = samples.astype(np.float32)
-    if samples.dtype.kind != "f":
-        sound = sound / 2 ** (8 * samples.itemsize - 1) - (samples.dtype.kind == "u")
-    sound = sound.reshape(len(sound), -1).mean(1)
+    sound = samples.mean(1)
     if recorded != rate:
         from scipy.signal import resample_poly
 

@@ -23,9 +23,10 @@ def is_date(cell: str) -> bool:
 
 
 def parse_dates(cells: Sequence[str], day_first: bool) -> np.ndarray:
-    """Times that sort as `cells` do, NaT where one cannot be read. A column may mix a few spellings."""
-    tidy = pd.Series(list(map(_tidy, cells)))
-    times = np.full(len(cells), np.datetime64("NaT", "us"))
+    """Times, in UTC if they have a zone, and NaT where one cannot be read. A few spellings may mix."""
+    which, different = pd.factorize(np.array(cells, object))
+    tidy = pd.Series(list(map(_tidy, different)))
+    times = np.full(len(tidy), np.datetime64("NaT", "us"))
     short_years = False
     for _ in range(MAX_SPELLINGS):
         left = np.flatnonzero(np.isnat(times))
@@ -36,7 +37,7 @@ def parse_dates(cells: Sequence[str], day_first: bool) -> np.ndarray:
             None
         )
         short_years |= "%y" in spelling
-    return _within_a_century(times) if short_years and not np.isnat(times).any() else times
+    return (_within_a_century(times) if short_years and not np.isnat(times).any() else times)[which]
 
 
 def _tidy(cell: str) -> str:
@@ -45,7 +46,7 @@ def _tidy(cell: str) -> str:
     if cell.lower() == cell.upper():  # no letters
         return cell
     if quarter := re.fullmatch(r"(?=.*(\d{4}))(?:\d{4}\W?)?Q([1-4])(?:\W?\d{4})?", cell, re.IGNORECASE):
-        return f"{quarter[1]}-{3 * int(quarter[2]):02}"
+        return f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
     if re.fullmatch(r"\d{4}-W\d\d", cell):
         return f"{cell}-1"
     return re.sub(r"(?<=\d)(st|nd|rd|th)\b|(?<=Sep)t\b", "", cell)
@@ -53,7 +54,7 @@ def _tidy(cell: str) -> str:
 
 def _spelling(cell: str, day_first: bool) -> str | None:
     """The format of a date. Numeric days and months come in the order asked for, whether they fit or not."""
-    if len(cell) > 60:
+    if len(cell) > 60 or not re.search(r"\d", cell):
         return None
     date, time = cell, ""
     if clock := CLOCK.search(cell):

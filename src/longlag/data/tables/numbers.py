@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 import numpy as np
 
+from longlag.data.examples import MISSING, is_spreadsheet_error
 from longlag.errors import LonglagError
 
 Decimal = Literal["point", "comma"]
@@ -21,7 +22,12 @@ _WRITTEN = {
     "comma": re.compile(_NUMBER.replace("G", ".").replace("M", ",")),
 }
 _TO_PYTHON = {"point": str.maketrans("", "", ", '"), "comma": str.maketrans(",", ".", ". '")}
-MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
+_NO_NUMBER = MISSING | {"-", "--", ".", "..", "...", "\u2013", "\u2014", "none", "nat", "n.a.", "missing"}
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell stands for a number or date that is not known."""
+    return cell.strip().casefold() in _NO_NUMBER or is_spreadsheet_error(cell)
 
 
 def is_number(cell: str) -> bool:
@@ -30,9 +36,42 @@ def is_number(cell: str) -> bool:
 
 
 def parse_numbers(
-    cells: Sequence[str], place: Callable[[int], str], decimal: Decimal | None, separator: str | None = None
+    cells: Sequence[str],
+    place: Callable[[int], str],
+    decimal: Decimal | None,
+    separator: str | None = None,
+    marks: Collection[str] = (),
 ) -> np.ndarray:
-    """Finite floats from cells that share one decimal mark. `place` names a cell by its index."""
+    """Floats from cells that share one decimal mark. `place` names a cell by its index.
+
+    A cell that is missing, or is one of the further `marks`, gives NaN.
+    """
+    absent = _NO_NUMBER | {mark.casefold() for mark in marks}
+    known = [
+        i
+        for i, cell in enumerate(cells)
+        if cell.strip().casefold() not in absent and not (cell.startswith("#") and is_missing(cell))
+    ]
+    values = np.full(len(cells), np.nan)
+    values[known] = _parse([cells[i] for i in known], lambda i: place(known[i]), decimal, separator)
+    # The mark -200 also stands for -200.0.
+    values[
+        np.isin(
+            values, [float(mark) for mark in marks if re.fullmatch(r"[-+]?[\d]*\.?\d+(e[-+]?\d+)?", mark)]
+        )
+    ] = np.nan
+    return values
+
+
+def fill_from_past(values: np.ndarray) -> np.ndarray:
+    """`values`, `[time, columns]`, with each NaN replaced by the latest value above it, if there is one."""
+    latest = np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))[:, None]))
+    return np.take_along_axis(values, latest, 0)
+
+
+def _parse(
+    cells: Sequence[str], place: Callable[[int], str], decimal: Decimal | None, separator: str | None
+) -> np.ndarray:
     # Where semicolons separate cells, a point often groups thousands, so it is not taken at its word.
     if decimal == "point" or (decimal is None and separator != ";"):
         try:
@@ -53,11 +92,11 @@ def parse_numbers(
     ]
     if not readings:
         i = max(misfit or 0 for misfit in misfits.values())
-        if cells[i].casefold() in MISSING:
-            raise LonglagError(f"{place(i)}: the value is missing. Fill it in or remove the row.")
         if is_number(cells[i]):
             raise LonglagError(f"{place(i)}: {cells[i]!r} has another decimal mark than the other values.")
-        raise LonglagError(f"{place(i)}: {cells[i][:40]!r} is not a number.")
+        raise LonglagError(
+            f"{place(i)}: {cells[i][:40]!r} is not a number. If it marks a gap, name it in task.missing."
+        )
     for i in np.flatnonzero(readings[0] != readings[-1])[:1].tolist():
         raise LonglagError(
             f"{place(i)}: {cells[i]!r} could be {readings[0][i]:g} or {readings[1][i]:g}. "

@@ -1,147 +1,141 @@
-"""The order of a table's rows in time."""
+"""The series that a table's rows belong to, and their order in time."""
 
-import logging
-import re
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
+import pandas as pd
 
-from longlag.data.tables.dates import CLOCK, MONTHS, is_date, parse_dates
-from longlag.data.tables.numbers import MISSING, is_number, parse_numbers
-from longlag.data.tables.table import Table, name_key
+from longlag.data.notes import note
+from longlag.data.tables.table import Table
+from longlag.data.tables.times import AS_THEY_STAND, is_surely_time
 from longlag.errors import LonglagError
 
-log = logging.getLogger(__name__)
-
-UNITS = ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
-DATES = ("date", "datetime", "timestamp")
-NAMES = (*DATES, "time", "period", "step", "t", "ts", "ds", "created at", *UNITS)
-AS_THEY_STAND = "set task.date=none to take the rows as they stand"
-_YEAR, _MONTH, _DAY = r"(1[6-9]|20)\d\d", r"(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
-_IN_DIGITS = re.compile(rf"{_YEAR}{_MONTH}({_DAY}(\d\d){{0,3}})?|(0?[1-9]|1[0-2])\.{_YEAR}")
-_UNIX = re.compile(r"1\d{9}(\.\d+|(\d{3}){0,3})")
-_IN_WORDS = re.compile(rf".*\b{_YEAR}\b.*|\d\d?\W({'|'.join(MONTHS)})|({'|'.join(MONTHS)})\W\d\d?", re.I)
+HOUR = np.timedelta64(1, "h")
 
 
-def date_columns(table: Table, skip: Sequence[int]) -> list[int]:
-    """The columns that say when a row is: a date with its time of day, or year, month and so on."""
-    first = {i: _specimen(table.column(i)) for i in range(table.width) if i not in skip}
-    clocks = [i for i, cell in first.items() if CLOCK.fullmatch(cell)][:1]
-    free = [i for i in first if i not in clocks]
-    named = [i for i in table.named(NAMES) if i in free]
-    units = [i for unit in UNITS for i in table.named([unit]) if i in free]
-    if dates := [i for i in free if not is_number(first[i]) and is_date(first[i])]:
-        found = [i for i in dates if i in named] or dates
-        clocks = clocks or [i for i in table.named(["hour"]) if i in free and i not in found]
-    elif not (found := [i for i in free if _has_name(table, i, DATES)]):
-        if units:
-            return units + clocks
-        found = named or [i for i in free if _looks_like_time(table.column(i), leftmost=i == 0)]
+def series_numbers(table: Table, columns: Sequence[int]) -> np.ndarray:
+    """Each row's series, from 0 in the order of their names."""
+    return table.frame.groupby(list(columns)).ngroup().to_numpy() if columns else np.zeros(len(table), int)
+
+
+def series_column(table: Table, times: np.ndarray, skip: Sequence[int]) -> list[int]:
+    """The column that explains why times repeat, if they do throughout."""
+    counts = np.unique(times, return_counts=True)[1]
+    if len(counts) > 0.9 * len(times) or _repeats_an_hour(times):
+        return []
+    found: dict[bytes, int] = {}
+    for i in (i for i in range(table.width) if i not in skip):
+        numbers, names = pd.factorize(table.frame[i])
+        # A measurement tells all rows apart too, but has far more values than there are rows at one time.
+        if 1 < len(names) <= min(2 * counts.max(), len(table) / 2):
+            repeats = pd.DataFrame({"series": numbers, "time": times}).duplicated().sum()
+            if repeats <= (len(times) - len(counts)) / 10:
+                found.setdefault(numbers.tobytes(), i)  # a shop's name and its code are one answer
     if len(found) > 1:
-        raise table.ask("has several columns of dates", "date")
-    return found + clocks
+        raise table.ask("repeats its times, and several columns could name the series", "series")
+    for i in found.values():
+        note(
+            f"{table.file}, column {table.title(i)}",
+            f"taken to name {table.frame[i].nunique():,} series, as times repeat",
+        )
+    return list(found.values())
 
 
-def time_order(table: Table, columns: Sequence[int], day_first: bool | None, guessed: bool) -> np.ndarray:
-    """The rows' indices from the earliest to the latest. `guessed` columns must be beyond doubt."""
-    lead, cells = columns[0], table.column(columns[0])
-    keys = [_ranks(table, index, day_first) for index in columns]
-    readings = [np.array([key[i] for key in keys]) for i in (0, -1)]
-    orders = [np.lexsort(reading[::-1]) for reading in readings]
-    straight = [bool((np.abs(np.diff(order)) == 1).all()) for order in orders]
-    # Where days and months can be swapped, a file that is in order under one reading settles which is meant.
-    if (orders[0] != orders[1]).any() and straight[0] == straight[1]:
-        row = int(np.flatnonzero((readings[0] != readings[1]).any(0))[0])
+def choose_reading(table: Table, lead: int, readings: list[np.ndarray], series: np.ndarray) -> np.ndarray:
+    """Where days and months can be swapped, the order of the rows or their spacing may settle it."""
+    if len(readings) == 1:
+        return readings[0]
+    straight = [_is_straight(times, series) for times in readings]
+    if straight[0] != straight[1]:
+        return readings[straight[1]]
+    if (np.lexsort((readings[0], series)) != np.lexsort((readings[1], series))).any():
+        row = int((readings[0] != readings[1]).argmax())
         raise LonglagError(
-            f"{table.place(row, lead)}: {cells[row]!r} could have the day or the month first. "
+            f"{table.place(row, lead)}: {table.column(lead)[row]!r} could have the day or the month first. "
             "Set task.day_first to true or false."
         )
-    order = orders[straight[1]]
-    ordered = readings[straight[1]][:, order]
-    for i in np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).all(0))[:1]:
-        raise LonglagError(
-            f"{table.place(order[i + 1], lead)}: the same time as row {table.rows[order[i]][0]}. "
-            f"Keep one row for each time, or {AS_THEY_STAND}."
-        )
-    # A `time` may be a measurement, and months or hours alone start again.
-    dated = (
-        _has_name(table, lead, (*DATES, "year"))
-        or all(map(_IN_DIGITS.fullmatch, cells))
-        or not (is_number(cells[0]) or CLOCK.fullmatch(cells[0]) or cells[0].lower() in MONTHS)
-    )
-    if guessed and not dated and not any(straight):
+    steps = [np.diff(np.unique(times)).astype(float) for times in readings]
+    uneven = [step.max() / np.median(step) if len(step) else 1 for step in steps]
+    if max(uneven) > 3 * min(uneven):
+        return readings[np.argmin(uneven)]
+    # The order is the same either way, but the dates are not known.
+    return np.unique(readings[0], return_inverse=True)[1]
+
+
+def time_order(
+    table: Table, lead: int, times: np.ndarray, series: np.ndarray, values: np.ndarray, guessed: bool
+) -> np.ndarray:
+    """The rows, series by series from the earliest to the latest. A `guessed` column must be beyond doubt."""
+    parts = np.split(np.argsort(series, kind="stable"), np.bincount(series).cumsum()[:-1])
+    order = np.concatenate([_sorted(table, lead, rows, times, values) for rows in parts])
+    if guessed and not _is_straight(times, series) and not is_surely_time(table, lead):
         raise LonglagError(
             f"{table.file}: column {table.title(lead)} may be the time, but the rows are not in its order. "
             f"Set task.date to it to sort them, or {AS_THEY_STAND}."
         )
-    if len(columns) == 1 and len(order) > 1 and not is_number(cells[0]):
-        steps = [np.diff(reading[0, order]) for reading in readings]
-        _tell_of_gaps(table, lead, order, min((step for step in steps if (step > 0).all()), key=np.std))
+    if times.dtype.kind == "M":
+        _tell_of_gaps(table, lead, order, times, series)
     return order
 
 
-def _tell_of_gaps(table: Table, index: int, order: np.ndarray, steps: np.ndarray) -> None:
-    """Warn of holes in dates that are otherwise evenly spaced. Weekends are too many to count as such."""
-    gaps = np.flatnonzero(steps > 1.5 * np.median(steps))
-    if 0 < len(gaps) <= len(steps) / 10:
-        before, after = (table.rows[row][1][index] for row in order[gaps[0] : gaps[0] + 2])
-        log.warning(
-            "%s: the dates jump from %s to %s%s. The rows on both sides count as neighbours.",
-            table.place(order[gaps[0] + 1], index),
-            before,
-            after,
-            f", the first of {len(gaps)} gaps" if len(gaps) > 1 else "",
-        )
+def _is_straight(times: np.ndarray, series: np.ndarray) -> bool:
+    """Whether the file has every series oldest first, or every series newest first."""
+    order = np.argsort(series, kind="stable")
+    steps = np.diff(times[order])[np.diff(series[order]) == 0].astype(float)
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
-def _specimen(cells: list[str]) -> str:
-    """A column's first value, or its middle one if that is a date: one bad cell must not hide the dates."""
-    middle = cells[len(cells) // 2]
-    return middle if not is_number(middle) and is_date(middle) else next(filter(None, cells), "")
-
-
-def _looks_like_time(cells: list[str], leftmost: bool) -> bool:
-    """Whether a column of any name holds times: years, dates in digits, Unix time, or an unknown spelling."""
-    if len(set(cells)) < len(cells):
+def _repeats_an_hour(times: np.ndarray) -> bool:
+    """Whether times repeat only as when clocks go back: twice, within an hour, and at most once a year."""
+    different, counts = np.unique(times, return_counts=True)
+    if times.dtype.kind != "M" or counts.max() != 2 or len(different) < 2 or np.diff(different).min() > HOUR:
         return False
-    if not is_number(cells[0]):
-        return bool(_IN_WORDS.fullmatch(cells[0]))  # better an error than a wrong order
-    if all(re.fullmatch(_YEAR, cell) for cell in cells):
-        return leftmost or int(max(cells)) - int(min(cells)) < len(cells)
-    return all(map(_IN_DIGITS.fullmatch, cells)) or (leftmost and all(map(_UNIX.fullmatch, cells)))
+    twice = different[counts == 2]
+    nights = np.split(twice, np.flatnonzero(np.diff(twice) > 300 * 24 * HOUR) + 1)
+    return len(twice) < len(different) and all(night[-1] - night[0] < HOUR for night in nights)
 
 
-def _has_name(table: Table, index: int, words: Sequence[str]) -> bool:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", table.names[index]) if table.names else ""
-    return any(word in words for word in (*name_key(name).split(), name_key(name).replace(" ", "")))
-
-
-def _ranks(table: Table, index: int, day_first: bool | None) -> list[np.ndarray]:
-    """A number that grows with each row's time, under each way in which the whole column can be read."""
-    cells = table.column(index)
-
-    def every(pattern: str) -> bool:
-        return all(map(re.compile(pattern).fullmatch, cells))
-
-    if all(cell.lower() in MONTHS for cell in cells):
-        return [np.array([MONTHS[cell.lower()] for cell in cells])]
-    if every("[Qq][1-4]"):
-        return [np.array([int(cell[1]) for cell in cells])]
-    # 01.1949 and 31121999 look like numbers, but do not sort like them.
-    if every(r"(0?[1-9]|1[0-2])\.(1[6-9]|20)\d\d"):
-        cells = [cell.replace(".", "/") for cell in cells]
-    elif every(r"[0-3]?\d[0-3]\d(19|20)\d\d"):
-        cells = [f"{cell[:-6]}/{cell[-6:-4]}/{cell[-4:]}" for cell in cells]
-    elif is_number(cells[0]):
-        return [
-            np.unique(parse_numbers(cells, partial(table.place, index=index), None), return_inverse=True)[1]
-        ]
-    attempts = [parse_dates(cells, first) for first in ((False, True) if day_first is None else (day_first,))]
-    if whole := [times for times in attempts if not np.isnat(times).any()]:
-        return [times.astype(np.int64) for times in whole]
-    row = max(int(np.isnat(times).argmax()) for times in attempts)
-    problem = "the date is missing" if cells[row].lower() in MISSING else f"{cells[row][:40]!r} is not a date"
-    raise LonglagError(
-        f"{table.place(row, index)}: {problem}. Write dates as 2024-12-31, or {AS_THEY_STAND}."
+def _sorted(table: Table, lead: int, rows: np.ndarray, times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The `rows` of one series in order, without copies."""
+    rows = rows[::-1] if times[rows[0]] > times[rows[-1]] else rows
+    rows = rows[np.argsort(times[rows], kind="stable")]
+    if (np.diff(times[rows]).astype(float) > 0).all():
+        return rows
+    if not _repeats_an_hour(times[rows]):
+        copies = pd.DataFrame(values[rows]).assign(time=times[rows]).duplicated().to_numpy()
+        if copies.any():
+            note(
+                table.place(rows[copies].min(), lead),
+                "a copy of another row is passed over",
+                int(copies.sum()),
+            )
+        rows = rows[~copies]
+    again = np.flatnonzero(times[rows][1:] == times[rows][:-1]) + 1
+    if not len(again):
+        return rows
+    if not _repeats_an_hour(times[rows]):
+        first, second = sorted(rows[again[0] - 1 : again[0] + 1])
+        raise LonglagError(
+            f"{table.place(second, lead)}: the same time as row {table.frame.index[first]}, with other "
+            "values. Keep one row for each time, or name what tells the series apart, as in "
+            "task.series=store or 'task.series=[store,item]'."
+        )
+    note(
+        table.place(rows[again[0]], lead),
+        "a time repeats as at a change of clocks, and both rows are kept",
+        len(again),
     )
+    # The second pass through the hour follows the whole of the first.
+    places = np.arange(len(rows))
+    places[again] = again[np.searchsorted(times[rows[again]], times[rows[again]] + HOUR) - 1]
+    return rows[np.argsort(places, kind="stable")]
+
+
+def _tell_of_gaps(table: Table, lead: int, order: np.ndarray, times: np.ndarray, series: np.ndarray) -> None:
+    """Warn of holes in dates that are otherwise evenly spaced. Weekends are too many to count as such."""
+    steps, within = np.diff(times[order]).astype(float), np.diff(series[order]) == 0
+    gaps = np.flatnonzero(within & (steps > 1.5 * np.median(steps[within]))) if within.any() else []
+    if 0 < len(gaps) <= len(steps) / 10:
+        before, after = table.frame[lead].iloc[order[gaps[0] : gaps[0] + 2]]
+        what = f"the dates jump from {before} to {after}, and the rows on both sides count as neighbours"
+        note(table.place(order[gaps[0] + 1], lead), what, len(gaps))

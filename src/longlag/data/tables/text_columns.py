@@ -1,18 +1,24 @@
-"""Which row of a table of texts is its header, and which columns hold the text, the label and the split."""
+"""A table of texts, and which of its columns hold the text, the label and the split."""
 
-import logging
+import re
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from longlag.data.examples import SPLIT_NAMES, label_key
 from longlag.data.files import File
-from longlag.data.tables.numbers import MISSING, is_number
-from longlag.data.tables.table import HEAD, Table, is_numbering, name_key, read_table
+from longlag.data.notes import note
+from longlag.data.tables.cells import cells_of
+from longlag.data.tables.delimited import SAMPLE, find_separator
+from longlag.data.tables.headers import above_texts
+from longlag.data.tables.table import Table, has_few_values, name_key, read_table
 from longlag.errors import LonglagError
 from longlag.task import Split
 
-log = logging.getLogger(__name__)
-
+AFTER_LABEL = "after the label"
+"""The name of the texts' column in a file whose lines are a label, a space and a text."""
 TEXT_NAMES = (
     "text",
     "sentence",
@@ -38,47 +44,66 @@ IS_VALID: dict[str, Split] = {
 
 def text_table(file: File, text: str | None, label: str | None, classes: Collection[str] = ()) -> Table:
     """A table of texts. The `classes` of a trained run help to tell a header from a row."""
-    header = partial(_header, file, text, label, set(map(label_key, classes)))
-    return read_table(file, [text or "text", *TEXT_NAMES], header)
-
-
-def _header(
-    file: File, text: str | None, label: str | None, classes: set[str], rows: list[list[str]]
-) -> int | None:
-    """The first row that names both columns, or else the first full row if it reads like names."""
-    texts, labels = {*TEXT_NAMES, name_key(text or "text")}, {*LABEL_NAMES, name_key(label or "label")}
     given = {name_key(name) for name in (text, label) if name}
-    keys = [{key for key in map(name_key, cells) if not key.isdecimal()} for cells in rows[:HEAD]]
-    filled = [sum(map(bool, cells)) for cells in rows[:HEAD]]
-    if max(filled, default=0) <= 1:
-        return 0 if keys and keys[0] & texts else None
-    for i, row in enumerate(keys):
-        if (row & texts and row & labels) or (row & given and filled[i] > 1):
-            return i
-    first = next(i for i, count in enumerate(filled) if count > 1)
-    if is_numbering(rows[first]):
-        return first
-    # A first row of data would share its label with another row, or have a number or a sentence in it.
-    below = {cell.casefold() for cells in rows[first + 1 :] for cell in cells if len(cell) < 50}
-    cells = [cell for cell in rows[first] if cell]
-    if any(len(cell.split()) > 3 or is_number(cell) or cell.casefold() in below for cell in cells):
+    texts, labels = {*TEXT_NAMES, name_key(text or "text")}, {*LABEL_NAMES, name_key(label or "label")}
+    header = partial(above_texts, file, texts, labels, given, set(map(label_key, classes)))
+    table = read_table(file, texts, header)
+    # Without a header, columns at the end that most rows leave empty are no columns.
+    while not table.names and table.width > 2 and (table.frame[table.width - 1] == "").mean() > 0.5:
+        table.width -= 1
+    return table
+
+
+def labels_before_texts(file: File, classes: Collection[str] = ()) -> Table | None:
+    """The table of lines such as `1 a fine film` or fastText's `__label__good a fine film`, if it is one."""
+    if file.suffix not in (".txt", ".label", ".train", ".valid", ".test", ""):
         return None
-    if not keys[first] & (texts | labels):
-        if len(rows) - first <= 10 and not _unlike(rows[first], rows[first + 1 :], classes):
-            return None
-        log.warning(
-            "%s: taking %s as the names of the columns. If it is data, put a header above it.", file, cells
-        )
-    return first
+    content = file.text()
+    lines = {number: line.strip() for number, line in enumerate(content.split("\n"), 1) if line.strip()}
+    rows = [
+        (number, [*line.removeprefix("__label__").split(None, 1), ""][:2]) for number, line in lines.items()
+    ]
+    firsts = [label_key(cells[0]) for _, cells in rows]
+    if classes:
+        fits = set(firsts) <= set(map(label_key, classes))
+    elif not (fits := content.lstrip().startswith("__label__")):
+        fits = has_few_values(firsts) and not has_labels_at_an_end(list(lines.values()))
+    if not fits:
+        return None
+    for number, (_, text) in rows:
+        if re.match("__label__", text):
+            raise LonglagError(f"{file}, row {number} has several labels. A text can have only one class.")
+    note(file, "the first word of each line is taken as its label")
+    return Table(file, " ", ["label", AFTER_LABEL], cells_of(file, rows, " ").frame, 2)
 
 
-def _unlike(top: list[str], below: list[list[str]], classes: set[str]) -> bool:
-    """Whether some column holds only numbers or known classes, but for its cell in the row `top`."""
+def has_labels_at_an_end(lines: list[str]) -> bool:
+    """Whether lines of text are rather the rows of a table: all have a tab, or a short cell of few values."""
+    separator = find_separator("\n".join(lines[:SAMPLE]), spaces=False)
+    if separator in (None, "\t"):
+        return bool(separator)
+    ends = [[line.split(separator)[end].strip() for line in lines] for end in (0, -1)]
     return any(
-        label_key(name) not in classes | MISSING
-        and all(is_number(cell) or label_key(cell) in classes for cell in column)
-        for name, column in zip(top, zip(*below, strict=False), strict=False)
+        has_few_values(cells) and sum(" " in cell for cell in cells) < len(cells) / 4 for cells in ends
     )
+
+
+def with_whole_texts(table: Table, words: int) -> Table:
+    """The table with the texts put together again that a separator had spread over further columns."""
+    spilled = table.spilled()
+    if not spilled.any():
+        return table
+    if words != table.width - 1 or not table.separator:
+        raise table.too_wide(int(spilled.argmax()))
+    table.note(spilled, words, "a text that spills into further columns is joined again")
+    texts = np.array(table.column(words), object)
+    texts[spilled] = [
+        f"{table.separator} ".join(filter(None, cells))
+        for cells in table.frame.iloc[spilled, words:].to_numpy()
+    ]
+    frame = table.frame.iloc[:, : table.width].copy()
+    frame[words] = texts
+    return replace(table, frame=frame)
 
 
 def _only(table: Table, names: tuple[str, ...], option: str) -> int | None:
@@ -98,11 +123,14 @@ def text_column(table: Table, name: str | None) -> int:
         sum(cell.count(" ") + len(cell) / 100 for cell in set(table.column(i))) for i in range(table.width)
     ]
     if sum(size > max(spaces) / 10 for size in spaces) > 1 and table.width > 2:
-        raise table.ask("has several columns of text", "text_column")
+        place = f"{table.file}, column {table.title(spaces.index(max(spaces)))}"
+        note(place, "the longest of several columns of text is read. For another, set task.text_column")
     return spaces.index(max(spaces))
 
 
-def label_column(table: Table, name: str | None, words: int, guess: bool) -> int:
+def label_column(
+    table: Table, name: str | None, words: int, guess: bool, classes: Collection[str] = ()
+) -> int:
     if name is not None:
         return table.find(name, "label_column")
     if (found := _only(table, LABEL_NAMES, "label_column")) not in (None, words):
@@ -110,15 +138,27 @@ def label_column(table: Table, name: str | None, words: int, guess: bool) -> int
     taken = (words, *_split_columns(table), *table.named(["is_valid"]))
     rest = [i for i in range(table.width) if i not in taken]
     rest = [i for i in rest if any(table.column(i))]
-    if len(rest) > 1:
-        rest = [i for i in rest if len(set(table.column(i))) < len(table.rows)]
+    known = set(map(label_key, classes))
+    for is_like_labels in (
+        lambda cells: set(map(label_key, cells)) <= known,
+        lambda cells: len(set(cells)) < len(cells),
+        has_few_values,
+        lambda cells: all(len(cell.split()) <= 2 for cell in set(cells)),
+    ):
+        if len(rest) > 1:
+            rest = [i for i in rest if is_like_labels(table.column(i))] or rest
     if len(rest) == 1 and guess:
         return rest[0]
     if table.width == 1:
         raise LonglagError(
-            f"{table.file} has one column. It needs a text and a label, divided by a tab or comma."
+            f"{table.file} has one column. It needs a text and a label in each row, or a file per class."
         )
     raise table.ask("does not show which column is the label", "label_column")
+
+
+def shows_labels(table: Table, words: int) -> bool:
+    """Whether a table has labels of its own: a column called so, or one with few values beside the text."""
+    return bool(table.named(LABEL_NAMES)) or (table.width == 2 and has_few_values(table.column(1 - words)))
 
 
 def _split_columns(table: Table) -> list[int]:
@@ -128,8 +168,8 @@ def _split_columns(table: Table) -> list[int]:
         for i in range(table.width)
         if table.width > 2
         and i not in table.named(LABEL_NAMES)
-        and all(cells[i].lower() in SPLIT_NAMES for _, cells in table.rows)
-        and any(SPLIT_NAMES[cells[i].lower()] == "train" for _, cells in table.rows)
+        and all(cell.lower() in SPLIT_NAMES for cell in table.column(i))
+        and any(SPLIT_NAMES[cell.lower()] == "train" for cell in table.column(i))
     ]
 
 
