@@ -1,5 +1,6 @@
 import hashlib
 import math
+import unicodedata
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +13,8 @@ from torch import Tensor
 from longlag import Batch, Classification, Forward, LonglagError, Split, data, register_task
 from longlag.data import Stored
 
-PIECE = 4096
-"""The characters that `predict` reads at a time."""
+CHUNK = 4096
+"""The characters that a trained model reads at a time, if it carries its state."""
 
 
 @register_task("language_model")
@@ -21,8 +22,9 @@ class LanguageModel(Classification, Stored):
     """Predict each next character of a text.
 
     `path` is a text file, whose end is held out, or a folder of train, valid and test files. A split is cut
-    into `batch_size` rows that are read `length` characters at a time, with the state carried on. Symbol 0
-    stands for any character that training did not have. The baseline sees only the character before.
+    into `batch_size` rows that are read `length` characters at a time, with the state carried on unless `carry`
+    is false, as attention needs. Symbol 0 stands for any character that training did not have. The baseline
+    sees only the character before.
     """
 
     public_sets = ("tinyshakespeare",)
@@ -37,9 +39,11 @@ class LanguageModel(Classification, Stored):
         val_share: float = 0.05,
         test_share: float = 0.05,
         batch_size: int = 32,
+        carry: bool = True,
     ) -> None:
         super().__init__(path, batch_size, val_share, test_share)
         self.length, self.encoding = self.in_range("length", length, 2), encoding
+        self.carry = carry
 
     @cached_property
     def input_size(self) -> int:  # type: ignore[override]
@@ -51,8 +55,9 @@ class LanguageModel(Classification, Stored):
 
     @cached_property
     def texts(self) -> dict[Split, str]:
-        files = data.split_files(data.list_files(self.source, (".txt", ""), self.encoding))
-        texts = {split: file.text().strip() for split, file in files.items()}
+        with data.gathering_notes():
+            files = data.split_files(data.list_files(self.source, (".txt", ""), self.encoding))
+            texts = {split: file.text().strip() for split, file in files.items()}
         size = len(texts["train"])
         held_out: Split
         for held_out in ("test", "val"):
@@ -98,7 +103,7 @@ class LanguageModel(Classification, Stored):
         window = self._symbols[split].take(start[:, None] + steps, mode="clip").astype(np.int64)
         mask = steps[:-1] < lengths[:, None]
         batch = Batch.of(window[:, :-1], window[:, 1:], None if mask.all() else lengths, mask)
-        return batch._replace(continues=chunk > 0)
+        return batch._replace(continues=self.carry and chunk > 0)
 
     def evaluation_batches(self, split: Split) -> int:
         return self._layout(split)[1]
@@ -143,15 +148,53 @@ class LanguageModel(Classification, Stored):
             size, nats = symbols.shape[1], 0.0
             if size < 2:
                 raise LonglagError(f"{file} has under two characters, so there is nothing to predict.")
-            for start in range(0, size, PIECE):
-                outputs = model(symbols[:, start : start + PIECE], None, continues=start > 0)
-                targets = symbols[:, start + 1 : start + PIECE + 1]
+            chunk = CHUNK if self.carry else self.length
+            for start in range(0, size, chunk):
+                outputs = model(symbols[:, start : start + chunk], None, continues=self.carry and start > 0)
+                targets = symbols[:, start + 1 : start + chunk + 1]
                 nats += self.loss(outputs[:, : targets.shape[1]], targets).sum().item()
             bits = nats / (size - 1) / math.log(2)
-            following = self.fitted["characters"][outputs[0, -1, 1:].argmax()]
+            following = self.fitted["characters"][
+                (outputs[0, -1] if self.carry else self._after(model, symbols))[1:].argmax()
+            ]
             rows.append({"source": str(file), "bits_per_character": bits, "next_character": following})
         return {name: [row[name] for row in rows] for name in rows[0]}
 
+    def continue_text(
+        self, model: Forward, text: str, count: int, temperature: float = 1.0, seed: int = 0
+    ) -> str:
+        """`count` characters to follow `text`, each drawn from the model. Temperature 0 takes the likeliest."""
+        if not text:
+            raise LonglagError("The text to continue is empty. Give at least one character.")
+        symbols = self.encode(unicodedata.normalize("NFC", text)).tolist()
+        if unknown := symbols.count(0):
+            data.note(
+                "The text to continue", "a character that training did not have is read as unknown", unknown
+            )
+        logits, generator = self._after(model, torch.tensor([symbols])), torch.Generator().manual_seed(seed)
+        for _ in range(count):
+            known = logits[1:].double()
+            if not known.isfinite().all():
+                raise LonglagError("The model's outputs are not finite, so it cannot continue the text.")
+            if temperature:
+                chances = ((known - known.max()) / temperature).softmax(0)
+                symbols.append(1 + int(torch.multinomial(chances, 1, generator=generator)))
+            else:
+                symbols.append(1 + int(known.argmax()))
+            if self.carry:
+                logits = model(torch.tensor([symbols[-1:]]), None, continues=True)[0, -1]
+            else:
+                logits = self._after(model, torch.tensor([symbols[-self.length :]]))
+        return "".join(self.fitted["characters"][symbol - 1] for symbol in symbols[len(symbols) - count :])
+
+    def _after(self, model: Forward, symbols: Tensor) -> Tensor:
+        """The logits of what follows a text, `[1, time]`. Without `carry`, only its last `length` count."""
+        if not self.carry:
+            return model(symbols[:, -self.length :], None)[0, -1]
+        for number, chunk in enumerate(symbols.split(CHUNK, 1)):
+            outputs = model(chunk, None, continues=number > 0)
+        return outputs[0, -1]
+
 
 def _code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

@@ -1,6 +1,7 @@
 """Each real task is trained by its experiment file, and then predicts without its training files."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -172,3 +173,48 @@ def test_changed_data_does_not_continue_a_run(sweep, tmp_path, capsys):
     assert "data" in capsys.readouterr().err
     assert main(["predict", str(sweep), str(tmp_path / "absent.txt")]) == 1
     assert "absent.txt does not exist" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "more",
+    [[], ["block=prenorm", "model.num_layers=2"], ["cell=attention", "block=prenorm", "task.carry=false"]],
+)
+def test_a_text_is_continued_as_by_reading_it_all_again(tmp_path, capsys, more):
+    path, folder = made_up.language_model(tmp_path), str(tmp_path / "run")
+    assert train("shakespeare", path, folder, "task.length=8", "probe.enabled=false", *more) == 0
+    run, text = load_run(folder), "row your boat\nro"
+    (tmp_path / "start.txt").write_text(f"{text}\n")
+
+    def printed(*options):
+        capsys.readouterr()
+        assert main(["predict", folder, *options]) == 0
+        return capsys.readouterr().out.removesuffix("\n")
+
+    likeliest = printed("--prompt", text, "--temperature", "0", "--continue", "20")
+    assert printed(str(tmp_path / "start.txt"), "--temperature", "0", "--continue", "20") == likeliest
+    for _ in range(20):
+        symbols = torch.tensor(run.task.encode(text if run.task.carry else text[-8:]))
+        text += run.task.fitted["characters"][run.model(symbols[None])[0, -1, 1:].argmax()]
+    assert likeliest == text
+    drawn = [printed("--prompt", "r", "--seed", seed) for seed in "001"]
+    assert drawn[0] == drawn[1] != drawn[2]
+    assert len(drawn[0]) == 201
+
+
+def test_characters_are_drawn_with_the_models_chances():
+    task = make_task("language_model", path="")
+    task.fitted = {"characters": "ab"}
+
+    def model(symbols, lengths, continues=False):
+        return torch.tensor([[[0.5, 0.1, 0.4]]]).log()
+
+    assert task.continue_text(model, "a", 2000).count("a") / 2000 == pytest.approx(1 / 5, abs=0.03)
+    assert task.continue_text(model, "a", 2000, 2.0).count("a") / 2000 == pytest.approx(1 / 3, abs=0.03)
+
+
+def test_a_terminal_without_accents_still_gets_the_table(sweep, tmp_path, monkeypatch):
+    (tmp_path / "new.txt").write_text("a lovely café\n", "utf-8")
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["predict", str(sweep / "lstm"), str(tmp_path / "new.txt"), "-o", str(tmp_path)]) == 0
+    assert b"lovely caf?" in terminal.buffer.getvalue()
+    assert main(["predict", str(sweep / "lstm"), "--prompt", "a"]) == 1
