@@ -22,9 +22,9 @@ class LanguageModel(Classification, Stored):
     """Predict each next character of a text.
 
     `path` is a text file, whose end is held out, or a folder of train, valid and test files. A split is cut
-    into `batch_size` rows that are read `length` characters at a time, with the state carried on unless `carry`
-    is false, as attention needs. Symbol 0 stands for any character that training did not have. The baseline
-    sees only the character before.
+    into `batch_size` rows that are read `length` characters at a time, with the state carried on unless
+    `carry` is false, as attention needs. Symbol 0 stands for any character that training did not have. The
+    baseline sees only the character before.
     """
 
     public_sets = ("tinyshakespeare",)
@@ -163,7 +163,7 @@ class LanguageModel(Classification, Stored):
     def continue_text(
         self, model: Forward, text: str, count: int, temperature: float = 1.0, seed: int = 0
     ) -> str:
-        """`count` characters to follow `text`, each drawn from the model. Temperature 0 takes the likeliest."""
+        """`count` characters to follow `text`, drawn one by one. Temperature 0 takes the likeliest."""
         if not text:
             raise LonglagError("The text to continue is empty. Give at least one character.")
         symbols = self.encode(unicodedata.normalize("NFC", text)).tolist()

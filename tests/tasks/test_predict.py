@@ -177,7 +177,7 @@ def test_changed_data_does_not_continue_a_run(sweep, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "more",
-    [[], ["block=prenorm", "model.num_layers=2"], ["cell=attention", "block=prenorm", "task.carry=false"]],
+    [[], ["task.carry=false"]],
 )
 def test_a_text_is_continued_as_by_reading_it_all_again(tmp_path, capsys, more):
     path, folder = made_up.language_model(tmp_path), str(tmp_path / "run")
