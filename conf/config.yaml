@@ -1,6 +1,7 @@
 defaults:
   - open_sections # lets longlag name a misspelt key and its valid choices
   - cell: lstm # `longlag list` shows the cells, tasks and their options
+  - block: none # what stands around the cell in each layer: prenorm, postnorm or your own
   - task: adding
   - optimizer: adam
   - scheduler: none
@@ -23,7 +24,9 @@ model:
   hidden_size: 64
   parameter_budget: null # replaces hidden_size with the width that comes nearest to this many parameters
   num_layers: 1
-  dropout: 0.0 # between layers
+  layers: null # a cell for each layer, such as [mlstm,attention], in the place of `cell`
+  bidirectional: false # for tasks that are scored at the last step
+  dropout: 0.0 # between layers; in a block, on the cell's output
   output_dropout: 0.0 # before the read-out
   embedding_size: null # for integer inputs; null is the hidden size
   embedding_std: 1.0 # of the initial embeddings

@@ -15,7 +15,7 @@ from types import ModuleType
 import pytest
 
 from longlag.cli import COMMANDS, main
-from longlag.registry import cells, tasks
+from longlag.registry import blocks, cells, tasks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,7 +60,7 @@ def reader(tmp_path, monkeypatch):
     module = ModuleType("snippets")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     yield module
-    for registry in cells, tasks:
+    for registry in blocks, cells, tasks:
         for name, plugin in list(registry._plugins.items()):
             written = plugin.file and plugin.file.is_relative_to(tmp_path.resolve())
             if written or plugin.cls.__module__ == module.__name__:

@@ -21,6 +21,8 @@ class Model(Section):
     hidden_size: Count | None
     parameter_budget: Count | None
     num_layers: Count
+    layers: Annotated[list[str], Field(min_length=1)] | None = None
+    bidirectional: bool = False
     dropout: Share
     output_dropout: Share
     embedding_size: Count | None
@@ -64,6 +66,9 @@ class Config(Section):
     """Everything that decides a run's results, as its config.yaml holds it."""
 
     cell: Choice
+    """With `model.layers`, only a name such as "gru+attention"; the options are then in `cells`."""
+    cells: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    block: Choice = Field(default_factory=lambda: Choice(name="none"))
     task: Choice
     seed: Annotated[int, Field(ge=0, lt=2**63), Number]
     engine: Literal["auto", "fused", "eager"]
@@ -97,6 +102,19 @@ class Config(Section):
         """Whether the learning rate at a step would be another under another `max_steps` or `max_epochs`."""
         scheduler = self.scheduler
         return scheduler.steps is None and (isinstance(scheduler, Decay) or 0 < scheduler.warmup < 1)
+
+    def layers(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name and options of each layer's cell, from the bottom up."""
+        if not self.model.layers:
+            return [(self.cell.name, self.cell.options)] * self.model.num_layers
+        pattern = [(name, self.cells.get(name, {})) for name in self.model.layers]
+        return pattern * max(1, self.model.num_layers // len(pattern))
+
+    def plugins(self) -> list[tuple[str, str]]:
+        """The kind and name of each plugin that the run uses."""
+        cells = [("cell", name) for name in dict(self.layers())]
+        blocks = [] if self.block.name == "none" else [("block", self.block.name)]
+        return [*cells, *blocks, ("task", self.task.name)]
 
     def check_for_training(self) -> None:
         """The checks that import the user's classes, which is why a stored config is spared them."""

@@ -109,14 +109,14 @@ class SequenceModel(nn.Module):
             raise LonglagError(
                 f"training.truncate carries the state across each cut, and {stateless[0]} has none to carry."
             )
-        for batch in batches:
+        for batch in batches if stateless else ():
             ends = batch.mask.shape[1] if batch.lengths is None else batch.lengths[:, None]
             if self.bidirectional and (batch.mask & (torch.arange(batch.mask.shape[1]) < ends - 1)).any():
                 raise LonglagError(
                     "model.bidirectional needs a task that is scored only at each sequence's last step. "
                     "This one is scored earlier, where the reverse direction would have seen what follows."
                 )
-            if stateless and batch.continues:
+            if batch.continues:
                 raise LonglagError(
                     f"This task carries the state from batch to batch, and {stateless[0]} has none to carry."
                 )

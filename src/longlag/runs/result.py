@@ -11,7 +11,7 @@ from typing import Any
 from longlag.config import Config
 
 PROGRESS = (
-    *("engine", "hidden_size", "parameters", "solved", "solved_at_step"),
+    *("engine", "hidden_size", "parameters", "state_size", "solved", "solved_at_step"),
     *("seconds", "seconds_to_solve", "best_step", "headline", "baseline"),
 )
 """The entries that a continued run takes over from its earlier result."""
@@ -40,7 +40,7 @@ def source_hashes(config: Config) -> dict[str, str | None]:
     from longlag.registry import cells, tasks
 
     return {
-        "source_hash": cells[config.cell.name].source_hash,
+        "source_hash": cells[config.layers()[0][0]].source_hash,
         "task_source_hash": tasks[config.task.name].source_hash,
     }
 

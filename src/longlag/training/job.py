@@ -124,6 +124,7 @@ def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], ba
     result.update(
         hidden_size=model.sizes.hidden_size,
         parameters=model.count_parameters(),
+        state_size=model.state_size(task.probe_batch(config.seed).inputs.shape[1]),
         headline=task.headline,
         baseline=baselines.pop("loss", None),
         baseline_metrics=baselines,
@@ -147,7 +148,7 @@ def _is_fault(error: BaseException, config: Config) -> bool:
 
 
 def _plugin_files(config: Config) -> set[str]:
-    return {str(cells[config.cell.name].file), str(tasks[config.task.name].file)}
+    return {*(str(cells[name].file) for name, _ in config.layers()), str(tasks[config.task.name].file)}
 
 
 def _one_line(error: BaseException, config: Config) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from longlag.errors import LonglagError
 from longlag.models.model import SequenceModel, Sizes
-from longlag.registry import cells, make_task, tasks
+from longlag.registry import Registry, blocks, cells, make_task, tasks
 from longlag.runs.directory import RunDirectory
 from longlag.runs.format import checked
 from longlag.task import Task
@@ -34,7 +34,9 @@ def load_run(run_dir: str | Path, checkpoint: str | Path = "best") -> SavedRun:
         raise LonglagError(
             f"{run_dir} is not a run's directory: it has no config.yaml. A sweep's runs are its subfolders."
         )
-    for registry, name in ((cells, config.cell.name), (tasks, config.task.name)):
+    registries: dict[str, Registry[Any]] = {"cell": cells, "block": blocks, "task": tasks}
+    for kind, name in config.plugins():
+        registry = registries[kind]
         if name not in registry.all():
             raise LonglagError(
                 f"{run_dir} needs the {registry.kind} {name!r}, which is neither installed nor in "

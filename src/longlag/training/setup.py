@@ -14,7 +14,7 @@ from longlag.config import Config
 from longlag.errors import LonglagError
 from longlag.models.model import SequenceModel, Sizes, width_for_budget
 from longlag.registry import make_task
-from longlag.task import Batch, Task
+from longlag.task import Batch, Split, Task
 
 
 class Setup(NamedTuple):
@@ -53,6 +53,10 @@ def set_up(config: Config) -> Setup:
     np.random.seed(config.seed % 2**32)
     torch.manual_seed(config.seed)
     model = build_model(config, sizes._replace(hidden_size=width))
+    # A first training batch can be too short to show where the task is scored, and never continues another.
+    places: list[tuple[Split, int]] = [("train", 0), ("train", 1), ("val", 0)]
+    examples = (task.batch(split, config.seed, step) for split, step in places)
+    model.check_fits(examples, truncated=bool(config.training.truncate))
     if (bias := task.output_bias()) is not None:
         model.readout.bias.detach().copy_(bias)
     return Setup(task, tests, model, curriculum)
@@ -60,9 +64,9 @@ def set_up(config: Config) -> Setup:
 
 def build_model(config: Config, sizes: Sizes) -> SequenceModel:
     """A model with fresh weights, as the config describes it."""
-    options = config.model.model_dump(exclude={"hidden_size", "parameter_budget", "num_layers"})
-    cells = [(config.cell.name, config.cell.options)] * config.model.num_layers
-    return SequenceModel(sizes, cells, engine=config.engine, **options)
+    options = config.model.model_dump(exclude={"hidden_size", "parameter_budget", "num_layers", "layers"})
+    block = None if config.block.name == "none" else (config.block.name, config.block.options)
+    return SequenceModel(sizes, config.layers(), block=block, engine=config.engine, **options)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from longlag.training.setup import Setup
 def unused_settings(config: Config, setup: Setup) -> Iterator[str]:
     """A sentence for each setting that has no effect on this run."""
     model, task = config.model, config.task.name
-    if model.dropout and model.num_layers == 1:
+    if model.dropout and model.num_layers == 1 and config.block.name == "none":
         yield (
             "model.dropout has no effect: it acts between layers, and there is one. "
             "model.output_dropout acts before the read-out."

@@ -1,4 +1,4 @@
-"""`longlag list`: the cells, tasks and experiments that can be chosen."""
+"""`longlag list`: the cells, blocks, tasks and experiments that can be chosen."""
 
 import argparse
 import inspect
@@ -9,16 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from longlag.errors import unknown
-from longlag.registry import Registry, cells, tasks
+from longlag.registry import Registry, blocks, cells, tasks
 
-KINDS = ("cells", "tasks", "experiments")
+KINDS = ("cells", "blocks", "tasks", "experiments")
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("longlag list", description="Show what can be chosen, with its options.")
     parser.add_argument("kind", nargs="?", help=f"only one of {', '.join(KINDS)}")
     kind = parser.parse_args(argv).kind
-    listings = {"cells": _plugins(cells), "tasks": _plugins(tasks), "experiments": _experiments()}
+    listings = {
+        "cells": _plugins(cells),
+        "blocks": _plugins(blocks),
+        "tasks": _plugins(tasks),
+        "experiments": _experiments(),
+    }
     if kind and kind not in KINDS:
         raise unknown("kind", kind, KINDS)
     for shown in [kind] if kind else KINDS:

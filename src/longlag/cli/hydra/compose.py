@@ -15,16 +15,16 @@ from longlag.config.optimization import SGD, Adam, Decay, RMSprop
 from longlag.config.targets import RUN_DIR, replaced
 from longlag.errors import LonglagError, unknown
 from longlag.options import checked_options
-from longlag.registry import Plugin, cells, tasks
+from longlag.registry import Plugin, Registry, blocks, cells, tasks
 
 SECTIONS = (
-    *("cell", "cells", "task", "model", "optimizer", "scheduler"),
+    *("cell", "cells", "block", "task", "model", "optimizer", "scheduler"),
     *("training", "probe", "trainer", "logger", "loggers", "callbacks"),
 )
 
 
 def store_groups() -> None:
-    """Make every plugin a choice of `cell=` or `task=`, with its options at their defaults."""
+    """Make every plugin a choice of `cell=`, `block=` or `task=`, with its options at their defaults."""
     OmegaConf.register_new_resolver("by_cell", _by_cell, replace=True)
     store = ConfigStore.instance()
     # An open section takes any key without `+`. `resolve` then checks it, and can name the valid ones.
@@ -32,12 +32,13 @@ def store_groups() -> None:
     for name in SECTIONS:
         OmegaConf.set_struct(sections[name], False)
     store.store("open_sections", sections, package="_global_")
-    for registry in (cells, tasks):
+    for registry in (cells, blocks, tasks):
         store.repo.pop(registry.kind, None)
         for name, plugin in registry.all().items():
             if "name" in plugin.options:
                 raise LonglagError(f"The {plugin.kind} {name!r} cannot have an option `name`. Rename it.")
             store.store(name, {"name": name, **defaults_of(plugin)}, group=plugin.kind)
+    store.store("none", {"name": "none"}, group="block")
 
 
 def defaults_of(plugin: Plugin[Any]) -> dict[str, Any]:
@@ -62,11 +63,20 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
         _checked(known[name], options, partial=True)
     # The specific key wins, unless only the general one was typed on the command line.
     typed = {override.partition("=")[0].lstrip("+") for override in overrides}
-    name = values["cell"]["name"]
-    for option, value in by_cell.get(name, {}).items():
-        if f"cell.{option}" not in typed or f"cells.{name}.{option}" in typed:
-            values["cell"][option] = value
-    for registry in (cells, tasks):
+    selected: list[Registry[Any]] = [tasks]
+    if values["model"].get("layers"):
+        _mix_layers(values, by_cell, typed)
+    else:
+        selected.insert(0, cells)
+        name = values["cell"]["name"]
+        for option, value in by_cell.get(name, {}).items():
+            if f"cell.{option}" not in typed or f"cells.{name}.{option}" in typed:
+                values["cell"][option] = value
+    if values["block"]["name"] != "none":
+        selected.append(blocks)
+    elif options := [key for key in values["block"] if key != "name"]:
+        raise LonglagError(f"block.{options[0]} needs a block. Add block=prenorm or block=postnorm.")
+    for registry in selected:
         options = values[registry.kind]
         name = options.pop("name")
         values[registry.kind] = {"name": name, **_checked(registry[name], options)}
@@ -75,6 +85,23 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
     config = Config.parse(values)
     config.check_for_training()
     return config
+
+
+def _mix_layers(values: dict[str, Any], by_cell: dict[str, Any], typed: set[str]) -> None:
+    """Put the cells of `model.layers`, with their checked options, in the place of `cell`."""
+    model = Config.parse(values).model
+    names = model.layers or []
+    if any(key.partition(".")[0] == "cell" for key in typed):
+        raise LonglagError("model.layers takes the place of cell=. Give options as cells.<name>.<option>.")
+    if model.num_layers > 1 and model.num_layers % len(names):
+        raise LonglagError(
+            f"model.num_layers={model.num_layers} must be a multiple of the {len(names)} in model.layers."
+        )
+    values["model"]["num_layers"] = max(model.num_layers, len(names))
+    values["cell"] = {"name": "+".join(names)}
+    values["cells"] = {
+        name: _checked(cells[name], defaults_of(cells[name]) | by_cell.get(name, {})) for name in names
+    }
 
 
 def _plain_values(composed: DictConfig) -> dict[str, Any]:
@@ -108,7 +135,7 @@ def explained(error: Exception) -> LonglagError:
     if found := re.match(r"Could not override '(?!hydra[./])([^'.]+)", str(error)):
         if homes := _full_keys(found[1]):
             return LonglagError(f"Unknown key {found[1]!r}. Did you mean {' or '.join(homes)}?")
-        return unknown("key", found[1], [*Config.model_fields, "cells", "experiment"])
+        return unknown("key", found[1], [*Config.model_fields, "experiment"])
     if "not in 'BasicLauncherConf'" in str(error.__cause__):
         return LonglagError("hydra.launcher.* needs hydra/launcher=joblib, submitit_slurm or submitit_local.")
     if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
@@ -130,6 +157,7 @@ def _full_keys(name: str) -> list[str]:
         "optimizer": Adam.model_fields | SGD.model_fields | RMSprop.model_fields,
         "scheduler": Decay.model_fields,
         "cell": [option for plugin in cells.all().values() for option in plugin.options],
+        "block": [option for plugin in blocks.all().values() for option in plugin.options],
         "task": [option for plugin in tasks.all().values() for option in plugin.options],
     }
     return [f"{section}.{name}" for section, keys in sections.items() if name in keys]
@@ -137,7 +165,7 @@ def _full_keys(name: str) -> list[str]:
 
 def _by_cell(values: DictConfig, otherwise: Any, *, _root_: DictConfig) -> Any:
     """`${by_cell:{rnn:100,lstm:36},64}` is the value for the selected cell."""
-    return values.get(_root_.cell.name, otherwise)
+    return otherwise if _root_.model.layers else values.get(_root_.cell.name, otherwise)
 
 
 def _checked(plugin: Plugin[Any], options: dict[str, Any], partial: bool = False) -> dict[str, Any]:
