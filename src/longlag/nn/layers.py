@@ -32,7 +32,8 @@ class Accelerated(nn.RNNBase):
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         """torch's call: the output and the last state, from a tensor or a `PackedSequence`."""
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        # Exporters come in here. torch.compile does so only if it is told to, by `allow_rnn`.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return super().forward(input, hx)
         result, used = self._run(input, hx)
         if used != self.engine_used:
