@@ -33,7 +33,8 @@ class Section(pydantic.BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, Mapping) else ():
             if key not in cls.model_fields:
-                raise unknown(f"key of {cls.__name__.lower()}:", key, cls.model_fields)
+                section = cls.model_config.get("title") or cls.__name__.lower()
+                raise unknown(f"key of {section}:", key, cls.model_fields)
         return given
 
 

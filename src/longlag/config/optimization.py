@@ -6,7 +6,7 @@ a class given by `_target_` must not inherit the arguments of Adam.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 from longlag.config.base import Amount, Count, OpenSection, Section, Share, Target, Whole, name_or_target
 
@@ -66,6 +66,8 @@ Warmup = Annotated[int | float, BeforeValidator(_steps_or_share)]
 
 class Scheduler(Section):
     """A constant rate after the warm-up. `steps` is the schedule's length, if that is not the run's."""
+
+    model_config = ConfigDict(title="scheduler")
 
     name: Literal["none"] = "none"
     warmup: Warmup = 0

@@ -18,6 +18,7 @@ from longlag.registry import cells, make_task, tasks
 from longlag.runs.directory import ENDED, RunDirectory, locked
 from longlag.runs.result import closing_line, new_result, source_hashes, title_of
 from longlag.training.evaluate import baseline_scores
+from longlag.training.init_from import set_up_from_run
 from longlag.training.setup import cpu_settings, set_up
 from longlag.training.signals import interruptible
 from longlag.training.unused_settings import unused_settings
@@ -115,7 +116,7 @@ def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], ba
         (directory.path / "traceback.txt").unlink(missing_ok=True)
     from longlag.training.fit import Fit
 
-    setup = set_up(config)
+    setup = set_up_from_run(config, directory) if config.init_from else set_up(config)
     task, model = setup.task, setup.model
     for note in unused_settings(config, setup) if directory.writes else ():
         print(f"note: {note}", file=sys.stderr)

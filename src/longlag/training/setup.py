@@ -28,8 +28,9 @@ class Setup(NamedTuple):
     """The task at each length of `training.curriculum`."""
 
 
-def set_up(config: Config) -> Setup:
-    task = make_task(config.task.name, **config.task.options)
+def set_up(config: Config, task: Task | None = None) -> Setup:
+    if task is None:
+        task = make_task(config.task.name, **config.task.options)
     batch = task.batch("train", config.seed, 0)
     _check_batch(task, batch)
     if config.trainer.max_epochs and task.epoch_batches() is None:

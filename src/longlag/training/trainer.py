@@ -40,6 +40,7 @@ def make_trainer(config: Config, **arguments: Any) -> pl.Trainer:
                 plugins.append(SLURMEnvironment(auto_requeue=False))
         options |= {
             "max_epochs": -1,
+            "min_epochs": 0,  # with min_steps, Lightning would otherwise wait for the epoch's end
             "check_val_every_n_epoch": None,
             "inference_mode": False,
             "use_distributed_sampler": False,

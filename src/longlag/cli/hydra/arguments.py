@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 _SWEEP_FLAGS = ("-m", "--multirun")
-_PATH_KEY = re.compile(r"\+*\w[\w.]*[._](path|dir)")
+_PATH_KEY = re.compile(r"\+*(\w[\w.]*[._](path|dir)|init_from)")
 
 
 def for_hydra(argv: list[str]) -> list[str]:

@@ -10,6 +10,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from longlag.cli.hydra.inherit import inherit
 from longlag.config import Config
 from longlag.config.optimization import SGD, Adam, Decay, RMSprop
 from longlag.config.targets import RUN_DIR, replaced
@@ -53,6 +54,9 @@ def defaults_of(plugin: Plugin[Any]) -> dict[str, Any]:
 def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
     """The config of one job, with `cells.<name>` merged into `cell` and every name and type checked."""
     values = _plain_values(composed)
+    typed = {override.partition("=")[0].lstrip("+") for override in overrides}
+    if values["init_from"]:
+        inherit(values, typed, _defaults_of_choice)
     by_cell = values.pop("cells")
     known = cells.all()
     for name, options in by_cell.items():
@@ -62,7 +66,6 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
             raise LonglagError(f"Write cells.{name}.<option>=<value>; got cells.{name}={options!r}.")
         _checked(known[name], options, partial=True)
     # The specific key wins, unless only the general one was typed on the command line.
-    typed = {override.partition("=")[0].lstrip("+") for override in overrides}
     selected: list[Registry[Any]] = [tasks]
     if values["model"].get("layers"):
         _mix_layers(values, by_cell, typed)
@@ -89,19 +92,25 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
 
 def _mix_layers(values: dict[str, Any], by_cell: dict[str, Any], typed: set[str]) -> None:
     """Put the cells of `model.layers`, with their checked options, in the place of `cell`."""
-    model = Config.parse(values).model
-    names = model.layers or []
+    names, count = values["model"]["layers"], values["model"]["num_layers"]
+    if not isinstance(names, list) or type(count) is not int or count < 1:
+        return  # the config's validation names the wrong value
     if any(key.partition(".")[0] == "cell" for key in typed):
         raise LonglagError("model.layers takes the place of cell=. Give options as cells.<name>.<option>.")
-    if model.num_layers > 1 and model.num_layers % len(names):
+    if count > 1 and count % len(names):
         raise LonglagError(
-            f"model.num_layers={model.num_layers} must be a multiple of the {len(names)} in model.layers."
+            f"model.num_layers={count} must be a multiple of the {len(names)} in model.layers."
         )
-    values["model"]["num_layers"] = max(model.num_layers, len(names))
-    values["cell"] = {"name": "+".join(names)}
+    values["model"]["num_layers"] = max(count, len(names))
     values["cells"] = {
         name: _checked(cells[name], defaults_of(cells[name]) | by_cell.get(name, {})) for name in names
     }
+    values["cell"] = {"name": "+".join(names)}
+
+
+def _defaults_of_choice(group: str, name: str) -> dict[str, Any]:
+    registries: dict[str, Registry[Any]] = {"cell": cells, "block": blocks, "task": tasks}
+    return {} if (group, name) == ("block", "none") else defaults_of(registries[group][name])
 
 
 def _plain_values(composed: DictConfig) -> dict[str, Any]:
