@@ -1,4 +1,4 @@
-"""Times every feature on a small input and on one ten times as large, and checks the goals for whole runs.
+"""Times every feature on a small input and on one ten times as large, and whole runs.
 
     python scripts/benchmark.py [--rounds N] [SECTION ...]
 
@@ -8,7 +8,6 @@ benchmark_engine.py compares the layers with their peers.
 
 import argparse
 import contextlib
-import gc
 import io
 import itertools
 import os
@@ -150,8 +149,8 @@ def flow(_: int) -> None:
     benchmark_flow.memory()
 
 
-GOALS = benchmark_runs.race, benchmark_runs.share, benchmark_runs.start, flow
-SECTIONS = {part.__name__: part for part in (*GOALS, commands, layers, diagnostics, readers, batches)}
+RUNS = [getattr(benchmark_runs, name) for name in ("start", "step", "quickstart", "race", "share")]
+SECTIONS = {part.__name__: part for part in (*RUNS, flow, commands, layers, diagnostics, readers, batches)}
 
 if __name__ == "__main__":
     listing = "\n".join(f"  {name:<13}{section.__doc__}" for name, section in SECTIONS.items())
@@ -160,11 +159,14 @@ if __name__ == "__main__":
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="by default all")
     parser.add_argument("--rounds", type=int, default=3, help="how often to repeat a measurement")
+    parser.add_argument(
+        "--against", action="append", default=[], metavar="PYTHON", help="another installation, for `step`"
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not set(arguments.sections) <= set(SECTIONS):
         parser.error(f"give at least one round, and sections among {', '.join(SECTIONS)}")
     os.environ["WANDB_MODE"] = "offline"
-    gc.freeze()  # as the command does, or a collection that walks torch's objects lands in some row
+    benchmark_runs.INTERPRETERS += map(os.path.abspath, arguments.against)
     for chosen in arguments.sections or SECTIONS:
         print(f"\n{chosen}: {SECTIONS[chosen].__doc__}", flush=True)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

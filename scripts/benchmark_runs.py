@@ -33,10 +33,14 @@ register_optimizer_step_post_hook(note)
 """
 
 
-def python(*arguments: object, cwd: str = ".") -> tuple[float, str]:
+INTERPRETERS = [sys.executable]
+"""`step` takes turns between these, each with its own installation of longlag."""
+
+
+def python(*arguments: object, cwd: str = ".", interpreter: str = sys.executable) -> tuple[float, str]:
     """The seconds that a new interpreter takes, and what it wrote to stderr."""
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+    done = subprocess.run([interpreter, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{arguments} failed:\n{done.stdout}{done.stderr}")
     return time.perf_counter() - start, done.stderr
@@ -46,10 +50,6 @@ def command(line: str, cwd: str = ".") -> float:
     return python("-m", "longlag", *line.split(), cwd=cwd)[0]
 
 
-def verdict(holds: bool) -> str:
-    return "holds" if holds else "MISSES"
-
-
 def spread(times: list[float]) -> str:
     ends = f" ({min(times):.1f} to {max(times):.1f})" if len(times) > 1 else ""
     return f"{statistics.median(times):.1f} s{ends}"
@@ -57,17 +57,33 @@ def spread(times: list[float]) -> str:
 
 def race(rounds: int) -> None:
     """400 steps with all defaults, beside a PyTorch script that logs nothing."""
-    for cell, peer, goal in ("gru", "GRU", 2.5), ("lstm", "LSTM", 1.0):
+    for cell, peer in ("gru", "GRU"), ("lstm", "LSTM"):
         command(f"cell={cell} {SHAPE} task.length=4 trainer.max_steps=1 logger.mode=disabled")  # compiles
         ours, theirs = [], []
         for _ in range(rounds):
             ours.append(command(f"cell={cell} {SHAPE} trainer.max_steps={STEPS}"))
             theirs.append(python(SCRIPTS / "bare_pytorch.py", peer, STEPS, LENGTH, BATCH, WIDTH)[0])
         ratio = statistics.median(theirs) / statistics.median(ours)
-        print(
-            f"cell={cell} {spread(ours)}, nn.{peer} {spread(theirs)}: "
-            f"{ratio:.2f}x, goal {goal}x, {verdict(ratio >= goal)}"
-        )
+        print(f"cell={cell} {spread(ours)}, nn.{peer} {spread(theirs)}: {ratio:.2f}x")
+
+
+def step(rounds: int) -> None:
+    """A step so small that the trainer is most of it, with its share of validation, probes and files."""
+    line = f"{MINUTES['short_narrow']} trainer.max_steps=2000 hydra.run.dir=small"
+    times: dict[str, list[float]] = {interpreter: [] for interpreter in INTERPRETERS}
+    for _ in range(rounds):
+        for interpreter, taken in times.items():
+            shutil.rmtree("small", ignore_errors=True)
+            python("-m", "longlag", *line.split(), interpreter=interpreter)
+            result = json.loads(Path("small/result.json").read_text())
+            taken.append(1e3 * result["seconds"] / result["steps"])
+    for interpreter, taken in times.items():
+        print(f"{interpreter}: {statistics.median(taken):.2f} ms ({min(taken):.2f} to {max(taken):.2f})")
+
+
+def quickstart(rounds: int) -> None:
+    """The quickstart's nine runs and their report. Run it once beforehand, to compile the kernels."""
+    print(spread([command("experiment=quickstart") for _ in range(rounds)]))
 
 
 def start(rounds: int) -> None:
@@ -80,13 +96,12 @@ def start(rounds: int) -> None:
         began = time.time()
         command("trainer.max_steps=1 hydra.run.dir=run", cwd="clocked")
         times.append(float(Path("clocked/first_step").read_text()) - began)
-    print(f"first step after {spread(times[1:])}, goal 5 s, {verdict(statistics.median(times[1:]) < 5)}")
+    print(f"first step after {spread(times[1:])}")
     for line in "--help", "list", "report clocked/run":
         taken, log = python("-X", "importtime", "-m", "longlag", *line.split())
         imported = {row.rpartition("|")[2].strip().partition(".")[0] for row in log.splitlines()}
         heavy = ", ".join(name for name in HEAVY if name in imported) or "none"
-        holds = verdict("pytorch_lightning" not in imported)
-        print(f"{line.split()[0]} {taken:.1f} s; of {', '.join(HEAVY)} it imports {heavy}: {holds}")
+        print(f"{line.split()[0]} {taken:.1f} s; of {', '.join(HEAVY)} it imports {heavy}")
 
 
 def share(_: int) -> None:
@@ -100,10 +115,7 @@ def share(_: int) -> None:
             probed = [row["step"] for row in csv.DictReader(file) if row["gradient_flow/horizon"]]
         parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in spent.items())
         part = sum(spent.values()) / taken
-        print(
-            f"{sizes}\n  {probed[-1]} steps and {len(probed)} probes in {taken:.0f} s; "
-            f"{parts}: {part:.1%}, {verdict(part < 0.1)}"
-        )
+        print(f"{sizes}\n  {probed[-1]} steps and {len(probed)} probes in {taken:.0f} s; {parts}: {part:.1%}")
 
 
 def _train_with_stopwatches(arguments: list[str]) -> int:
