@@ -1,5 +1,6 @@
 """The `longlag` command. Each subcommand is imported only when it is used."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ COMMANDS = {"check": "check", "list": "listing", "predict": "predict", "probe": 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, or else the Hydra app that trains, and return the exit status."""
+    # Importing torch and Lightning makes a million lasting objects, and each full collection walks them all.
+    gc.set_threshold(2000, 10, 1000)
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         if arguments and arguments[0] in COMMANDS:
