@@ -121,7 +121,7 @@ def _plain_values(composed: DictConfig) -> dict[str, Any]:
             if key == "hydra":
                 continue
             node = composed[key]
-            if key in SECTIONS and not OmegaConf.is_dict(node):
+            if key in SECTIONS and not isinstance(node, dict | DictConfig):  # by_cell gives a plain dict
                 raise LonglagError(f"{key} should hold keys, as in {key}.<name>=...; got {node!r}.")
             if key in ("callbacks", "loggers"):
                 entries = replaced(OmegaConf.to_container(node), RUN_DIR, f"\\{RUN_DIR}")
