@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from longlag import Cell, LonglagError, State, register_cell
+from longlag.nested import leaves, map_leaves
 
 
 @register_cell("module")
@@ -39,9 +39,9 @@ class ModuleCell(Cell):
         self.input = nn.Linear(input_size, width) if project else nn.Identity()
         self.module = _build(target, width, hidden_size, options or {})
         self.paired, output, state = _example(self.module, width, hidden_size)
-        parts = tree_leaves(state)
+        parts = leaves(state)
         places = itertools.count()
-        self.layout = tree_map(lambda _: next(places), state)
+        self.layout = map_leaves(lambda _: next(places), state)
         self.count = len(parts)
         names = ["h", "c"][: self.count] if self.count < 3 else [f"s{k}" for k in range(self.count)]
         # An output that is no part of the module's state travels in the cell's, as "y".
@@ -62,8 +62,8 @@ class ModuleCell(Cell):
     def step(self, x: Tensor, state: State) -> State:
         width = state[0].shape[-1]
         delayed = {"delayed_state": state[-1][:, :width]} if self.delayed else {}
-        result = self.module(self.input(x), tree_map(lambda place: state[place], self.layout), **delayed)
-        parts = tree_leaves(result[1] if self.paired else result)
+        result = self.module(self.input(x), map_leaves(lambda place: state[place], self.layout), **delayed)
+        parts = leaves(result[1] if self.paired else result)
         if self.output_index == self.count:
             parts.append(result[0])
         if self.delayed:
@@ -105,14 +105,14 @@ def _example(module: nn.Module, input_size: int, hidden_size: int) -> tuple[bool
     for first, paired in itertools.product([None, zero, *((zero,) * n for n in (2, 1, 3, 4))], (False, True)):
         try:
             result = module(x, first)
-            output, state = result if paired else (tree_leaves(result)[0], result)
-            again = tree_leaves(module(x, tree_map(torch.zeros_like, state)))
+            output, state = result if paired else (leaves(result)[0], result)
+            again = leaves(module(x, map_leaves(torch.zeros_like, state)))
         except Exception as error:  # a module may refuse a form of state in any way
             errors.append(error)
             continue
-        if output.dim() != 2 or any(len(part) != len(x) for part in tree_leaves(state)):
+        if output.dim() != 2 or any(len(part) != len(x) for part in leaves(state)):
             continue
-        if first is None and not all(map(torch.equal, tree_leaves(result), again)):
+        if first is None and not all(map(torch.equal, leaves(result), again)):
             raise LonglagError(
                 f"{name} does not start from a fixed zero state. Write a Cell with initial_state."
             )

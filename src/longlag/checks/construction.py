@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from longlag.cell import Cell, check_state_names, describe
 from longlag.checks.lines import Line, LineLog
 from longlag.checks.trials import Fault
+from longlag.nested import leaves
 
 _METHODS = {"step": ("x", "state"), "output": ("x", "state"), "initial_state": ("batch_size",)}
 
@@ -40,7 +40,7 @@ def constructed(make: Callable[[], Cell]) -> Cell:
 def _lost(cell: Cell, attribute: object) -> str | None:
     """Why training would not move the weights in an attribute."""
     known = set(map(id, cell.parameters()))
-    for value in tree_leaves(attribute):
+    for value in leaves(attribute):
         if isinstance(value, Tensor) and not value.is_leaf:
             return (
                 "is computed from a parameter once, so it would not follow training. "

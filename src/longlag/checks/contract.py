@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from longlag.cell import Cell
 from longlag.checks.gradients import gradients
@@ -19,6 +18,7 @@ from longlag.errors import LonglagError
 from longlag.flow.gates import gate_values, retention
 from longlag.flow.isolation import copied
 from longlag.models.layers import Recurrent
+from longlag.nested import leaves
 
 
 def shapes(cell: Cell) -> None:
@@ -89,7 +89,7 @@ def samples(cell: Cell) -> None:
         x, other = inputs(cell), inputs(cell, batch)
         other[0] = x[0]
         twins = [partial(seeded, copied(cell).train(training), given, 0) for given in (x, other)]
-        ours, theirs = ([part[0] for part in tree_leaves(twin())] for twin in twins)
+        ours, theirs = ([part[0] for part in leaves(twin())] for twin in twins)
         if not close(ours, theirs):
             line = first_where(
                 [LineLog(twin, cell) for twin in twins],
@@ -137,7 +137,7 @@ def _has_weights(cell: Cell) -> bool:
 
 def _expect_dtype(cell: Cell, x: Tensor, call: Callable[[], object], **results: Any) -> None:
     for method, parts in results.items() if _has_weights(cell) else ():
-        for part in tree_leaves(parts):
+        for part in leaves(parts):
             continuous = isinstance(part, Tensor) and (part.is_floating_point() or part.is_complex())
             if continuous and part.dtype.to_real() != x.dtype:
                 raise Fault(

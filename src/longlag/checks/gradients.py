@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from longlag.cell import Cell, State
 from longlag.checks.lines import LineLog, first_where
 from longlag.checks.trials import TIME, Fault, close, inputs, logged
 from longlag.flow.isolation import copied
 from longlag.models.layers import Recurrent
+from longlag.nested import leaves
 
 _STEP = 1e-7
 # Long enough for a wrong gradient in any part of the state to reach the output.
@@ -115,7 +115,7 @@ def _compare(cell: Cell) -> str | None:
 def _digest(values: Any) -> Tensor:
     """A fixed linear function of the floats in `values`, with no pattern that an error could hide in."""
     parts = [
-        torch.view_as_real(part.resolve_conj()) if part.is_complex() else part for part in tree_leaves(values)
+        torch.view_as_real(part.resolve_conj()) if part.is_complex() else part for part in leaves(values)
     ]
     flat = torch.cat(
         [torch.zeros(0), *(part.flatten() for part in parts if part.is_floating_point())]

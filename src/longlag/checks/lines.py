@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 import longlag
+from longlag.nested import leaves
 
 
 class Line(NamedTuple):
@@ -85,7 +85,7 @@ class LineLog:
         return self._follow
 
     def _note(self, variables: Any, line: Line | None) -> None:
-        for tensor in tree_leaves(variables):
+        for tensor in leaves(variables):
             if isinstance(tensor, Tensor) and (id(tensor), tensor._version) not in self._seen:
                 in_place = any((id(tensor), version) in self._seen for version in range(tensor._version))
                 self._seen[id(tensor), tensor._version] = tensor
@@ -97,7 +97,7 @@ class LineLog:
             self.writes.append(line)
 
     def _current_stamp(self) -> list[object]:
-        held = tree_leaves([self._watched, [vars(module) for module in self._cell.modules()]])
+        held = leaves([self._watched, [vars(module) for module in self._cell.modules()]])
         # A write through `.data` shows only in the values. As text, a NaN equals itself.
         return [
             (id(v), v._version, str(v.detach().sum().item())) if isinstance(v, Tensor) else id(v)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from longlag.cell import Cell, State
 from longlag.checks.lines import Line, LineLog
 from longlag.models.layers import Lengths, Recurrent
+from longlag.nested import leaves
 
 # Primes, so that the batch axis can be told from the others.
 BATCH, OTHER_BATCH, TIME = 7, 11, 5
@@ -81,5 +81,5 @@ def logged(cell: Cell, x: Tensor) -> LineLog:
 
 
 def close(a: Any, b: Any, tolerance: float = 1e-8) -> bool:
-    pairs = zip(tree_leaves(a), tree_leaves(b), strict=True)
+    pairs = zip(leaves(a), leaves(b), strict=True)
     return all(p.shape == q.shape and torch.allclose(p, q, tolerance, tolerance, True) for p, q in pairs)
