@@ -6,7 +6,10 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import mido
 import numpy as np
+import pandas as pd
+import soundfile
 from scipy.io import savemat
 
 Writer = Callable[[Path, int], object]
@@ -43,6 +46,23 @@ def text_archive(path: Path, scale: int) -> None:
             archive.writestr(f"{label}/{number}.txt", text)
 
 
+def typed_texts(path: Path, scale: int) -> None:
+    frame = pd.DataFrame(_texts(1000 * scale), columns=["text", "label"])
+    if path.suffix == ".jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    else:
+        (frame.to_parquet if path.suffix == ".parquet" else frame.to_excel)(path, index=False)
+
+
+def text_lines(path: Path, scale: int) -> None:
+    _write(path, (f"{label} {text}" for text, label in _texts(1000 * scale)))
+
+
+def text_classes(path: Path, scale: int) -> None:
+    for name in ("good", "bad"):
+        _write(path / f"{name}.txt", (text for text, label in _texts(1000 * scale) if label == name))
+
+
 def corpus(path: Path, scale: int) -> None:
     _write(path, (text for text, _ in _texts(1000 * scale)))
 
@@ -65,6 +85,13 @@ def recordings(path: Path, scale: int) -> None:
             file.writeframes(rng.integers(-3000, 3000, rng.integers(4000, 9000), np.int16).tobytes())
 
 
+def flac_recordings(path: Path, scale: int) -> None:
+    recordings(path, scale)
+    for file in list(path.iterdir()):
+        soundfile.write(file.with_suffix(".flac"), *soundfile.read(file, dtype="int16"))
+        file.unlink()
+
+
 def _pieces(scale: int) -> dict[str, list[np.ndarray]]:
     rng, counts = _rng(), {"train": 80, "valid": 10, "test": 10}
     return {
@@ -84,6 +111,17 @@ def music_matlab(path: Path, scale: int) -> None:
         for split, pieces in _pieces(scale).items()
     }
     savemat(path, rolls)
+
+
+def music_midi(path: Path, scale: int) -> None:
+    path.mkdir()
+    for number, piece in enumerate(_pieces(scale)["train"]):
+        track = mido.MidiTrack(
+            mido.Message(kind, note=note, time=120 * (kind == "note_off"))
+            for note in piece[:, 0].tolist()
+            for kind in ("note_on", "note_off")
+        )
+        mido.MidiFile(tracks=[track]).save(path / f"{number}.mid")
 
 
 def _series(scale: int) -> Iterator[tuple[str, str]]:
@@ -110,19 +148,34 @@ def history(path: Path, scale: int) -> None:
     _write(path, ["date,level", *(f"{hour},{level:.3f}" for hour, level in zip(hours, levels, strict=True))])
 
 
+def shops(path: Path, scale: int) -> None:
+    """Many series in one table, with gaps."""
+    days, rng = np.datetime64("2020-01-01") + np.arange(100), _rng()
+    rows = ((day, shop, rng.integers(50)) for day in days for shop in range(30 * scale))
+    _write(path, ["date,shop,sales", *(f"{day},s{shop},{sales or 'NA'}" for day, shop, sales in rows)])
+
+
 FORMATS: dict[str, tuple[str, Writer]] = {
     "texts.csv": ("text_classification", text_table),
+    "texts.parquet": ("text_classification", typed_texts),
+    "texts.jsonl": ("text_classification", typed_texts),
+    "texts.xlsx": ("text_classification", typed_texts),
+    "text_lines.txt": ("text_classification", text_lines),
+    "text_classes": ("text_classification", text_classes),
     "text_folders": ("text_classification", text_folders),
     "texts.zip": ("text_classification", text_archive),
     "corpus.txt": ("language_model", corpus),
     "idx_images": ("pixel_mnist", images),
     "wav_files": ("speech", recordings),
+    "flac_files": ("speech", flac_recordings),
+    "midi_files": ("music", music_midi),
     "music.json": ("music", music_json),
     "music.mat": ("music", music_matlab),
     "series_TRAIN.ts": ("series_classification", series_ts),
     "series_TRAIN.arff": ("series_classification", series_arff),
     "series_TRAIN.csv": ("series_classification", series_table),
     "history.csv": ("forecast", history),
+    "shops.csv": ("forecast", shops),
 }
 """The task and the writer of each file."""
 

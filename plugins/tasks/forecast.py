@@ -71,8 +71,9 @@ class Forecast(Regression, Stored):
         """0, 1 or 2. All series are cut at the same dates, so that none shows the future of another."""
         table, size = self.table, len(self.values)
         sizes = np.diff(table.starts, append=size)
-        dated = table.times is not None and len(sizes) > 1
-        when = table.times if dated else (_rows_before(table) + 1) / sizes.repeat(sizes)
+        when = table.times
+        if when is None or len(sizes) == 1:
+            when = (_rows_before(table) + 1) / sizes.repeat(sizes)
         test = size - max(1, round(size * self.shares["test"]))
         val = test - max(1, round(size * self.shares["val"]))
         return np.searchsorted(np.sort(when)[[max(val, 0), test]], when, "right")
@@ -216,7 +217,7 @@ class Forecast(Regression, Stored):
         return {
             "target": found(self.target) if self.target else name,
             "features": list(map(found, self.features)),
-            "series": self.series or self.fitted.get("series", []),
+            "series": self.series or self.fitted.get("series", ["none"]),
             "decimal": self.decimal or self.fitted.get("decimal"),
             "new": True,
             "find_dates": "series" in self.fitted or self.date != ["none"],  # 0.1.0 did not look at them

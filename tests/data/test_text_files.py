@@ -154,7 +154,8 @@ def test_signed_labels():
 
 
 @pytest.mark.parametrize(
-    "test", ["id,text\n7,new\n8,newer\n", "text,verified\nnew,0\nnewer,1\n", "text\nnew\n"]
+    "test",
+    ["id,text\n7,new\n8,newer\n", "text,verified\nnew,0\nnewer,1\n", "text\nnew\n", "text,target\nnew,-1\n"],
 )
 def test_a_test_table_without_labels_is_no_test_split(tmp_path, caplog, test):
     (tmp_path / "train.csv").write_text("text,target\ngood,1\nbad,0\n")
@@ -288,7 +289,9 @@ MANY = [
 
 @pytest.mark.parametrize("line", ["{1} {0}", "__label__{1} {0}", " {1}   {0}\r"])
 def test_a_label_before_each_text(tmp_path, line):
-    assert read(tmp_path, "\n".join(line.format(*row) for row in MANY), "a.txt") == MANY
+    content = "\n".join(line.format(*row) for row in MANY)
+    assert read(tmp_path, "label text\n" * ("_" not in line) + content, "b.txt") == MANY
+    assert read(tmp_path, content, "a.txt") == MANY
     task = make_task("text_classification", path=str(tmp_path / "a.txt"))
     assert [(e.value, e.label) for e in task.read_new(tmp_path / "a.txt")] == MANY
     (tmp_path / "new.txt").write_text("pos or not\nno label\n")

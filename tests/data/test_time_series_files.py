@@ -187,6 +187,8 @@ def test_the_target_is_found_or_asked_for(tmp_path):
         ("Price,Close\nTicker,Z\nDate,\n2024-01-02,7\n2024-01-01,5.5\n", None),
         ("Price,Close,Close\nTicker,Y,Z\nDate,,\n2024-01-02,1,7\n2024-01-01,2,5.5\n", "Close Z"),
         ("date,T (degC)\n,degrees\n2024-01-01,5.5\n2024-01-02,7\n", "T (degC)"),
+        ("date,x,y\n-,-,kg\n2024-01-01,5.5,1\n2024-01-02,7,2\n", "2"),
+        ("Month,Sales\n1-12,5.5\n2-01,7\n", None),
         ("  1   5.5  200.1\n  2   7    203.2 \n", "2"),
         ("# made by a model, in 2024\n# t x\n2 7\n1 5.5\n", None),
         ('"x" "y"\n"1" 5.5 3\n"2" 7 4\n', "x"),
@@ -255,9 +257,31 @@ def test_the_column_that_explains_repeated_dates_names_the_series(tmp_path, key)
     assert (table.starts.tolist(), table.names) == ([0, 10, 20], ["1", "2", "3"])
 
 
+@pytest.mark.parametrize(
+    ("header", "row", "starts"),
+    [
+        ("series_id,sales", "{shop},{i}", [0, 10]),
+        ("land,Jahr,sales", "{shop},19{day},{i}", [0, 10]),
+        ("season,sales", "{shop},{i}", [0]),
+    ],
+)
+def test_series_are_found_without_a_column_called_date(tmp_path, header, row, starts):
+    rows = [row.format(shop=shop, day=day, i=i) for i, (shop, day) in enumerate(product("ab", range(10, 20)))]
+    (tmp_path / "a.csv").write_text("\n".join([header, *rows]))
+    assert read_time_series(tmp_path / "a.csv", "sales").starts.tolist() == starts
+    assert len(read_time_series(tmp_path / "a.csv", "sales", date=["none"], series=["none"]).starts) == 1
+
+
+def test_a_few_rows_that_differ_in_a_remark_are_no_second_series(tmp_path):
+    rows = [
+        f"{time},{sky},{i}" for i, time in enumerate(HOURS) for sky in ["cloud", "rain"][: 1 + (i % 5 == 0)]
+    ]
+    assert read(tmp_path, "\n".join(["date,sky,sales", *rows])) == list(range(30))
+
+
 def test_series_named_by_two_columns_are_asked_for(tmp_path):
     rows = [
-        f"2024-01-{day},{shop},{item},{i}"
+        f"2024-01-{day},{shop.upper() if i == 3 else shop},{item},{i}"
         for i, (shop, item, day) in enumerate(product("ab", "xy", range(10, 20)))
     ]
     content = "\n".join(["date,shop,item,sales", *rows[::-1]])

@@ -108,7 +108,7 @@ def _json(file: File, text: str) -> Cells:
     """Records, one on each line or all in a list, or a mapping from names to columns."""
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     first = next(iter(lines.values()), "").strip()
-    by_line = file.suffix in JSON_LINES or (len(lines) > 1 and first.startswith("{") and first.endswith("}"))
+    by_line = len(lines) > 1 and first.startswith("{") and (file.suffix in JSON_LINES or first.endswith("}"))
     records = []
     for number, line in lines.items() if by_line else [(1, text)]:
         try:

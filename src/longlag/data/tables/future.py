@@ -21,10 +21,8 @@ def dates_ahead(times: np.ndarray | None, written: list[str], horizon: int) -> l
     unit = next(unit for unit in ("D", "s", "us") if (dates == dates.astype(f"datetime64[{unit}]")).all())
     clock = CLOCK.search(written[-1])
     zone = "Z" * bool(clock and written[-1][clock.end() :].strip())  # times with a zone were read as UTC
-    return [
-        f"{date}{zone}"
-        for date in np.datetime_as_string(dates[horizon:], "s" if zone and unit == "D" else unit)
-    ]  # type: ignore[arg-type]
+    shown = dates[horizon:].astype(f"datetime64[{'s' if zone and unit == 'D' else unit}]")
+    return [f"{date}{zone}" for date in np.datetime_as_string(shown)]
 
 
 def _following(recent: pd.DatetimeIndex, count: int) -> np.ndarray:
@@ -36,6 +34,8 @@ def _following(recent: pd.DatetimeIndex, count: int) -> np.ndarray:
         offset = pd.offsets.MonthEnd(months)
     elif months and recent.day.nunique() == 1:
         offset = pd.DateOffset(months=months)
-    elif step == pd.Timedelta(days=1) and (recent.dayofweek < 5).all() and recent[-1] - recent[0] >= 6 * step:
+    elif (
+        step == pd.Timedelta(days=1) and (recent.day_of_week < 5).all() and recent[-1] - recent[0] >= 6 * step
+    ):
         offset = pd.offsets.BusinessDay()
     return pd.date_range(recent[-1], periods=count + 1, freq=offset)[1:].to_numpy("datetime64[us]")

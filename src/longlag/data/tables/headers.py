@@ -47,7 +47,8 @@ def _above_numbers(file: File, names: set[str], cells: Cells) -> Header:
         if any(key in names and not key.isdecimal() for key in map(name_key, row))
     ]
     chosen = max(naming, key=lambda i: sum(map(bool, rows[i])), default=None)
-    remarks = list(map(_is_remark, rows))
+    # In a row of units, a dash stands for none, and is no missing value.
+    remarks = [_is_remark(["unit" if cell == "-" and len(row) > 1 else cell for cell in row]) for row in rows]
     data = [i for i in range(0 if chosen is None else chosen + 1, len(rows)) if not remarks[i]]
     start = data[0] if data else (chosen or 0) + 1
     if chosen is None:
@@ -55,7 +56,11 @@ def _above_numbers(file: File, names: set[str], cells: Cells) -> Header:
         start = next((i for i in data if not any(remarks[i : i + 3])), start)
         # Columns divided by spaces may leave the row names without a name, as R does.
         span = min(map(extent, rows[start : start + 3]), default=0) - (cells.separator == " ")
-        above = [i for i in range(start) if remarks[i] and extent(rows[i]) >= min(span, 2)]
+        above = [
+            i
+            for i in range(start)
+            if remarks[i] and set(rows[i]) - {"", "-"} and extent(rows[i]) >= min(span, 2)
+        ]
         if all(rows[i][0].startswith("#") for i in above) and _names_in_digits(*rows[start : start + 2]):
             note(f"{file}, row {cells.frame.index[start]}", GUESSED)
             return rows[start], start + 1
@@ -86,7 +91,7 @@ def _merit(rows: list[list[str]], i: int, start: int, span: int) -> tuple[bool, 
     last = rows[start - 1]
     if extent(last) == 1 < len(last) == len(rows[i]) == extent(rows[i]):
         return True, -i
-    return False, sum(map(bool, rows[i][: span + 1]))
+    return False, sum(cell not in ("", "-") for cell in rows[i][: span + 1])
 
 
 def _names_in_digits(row: Sequence[str] = (), below: Sequence[str] = ()) -> bool:

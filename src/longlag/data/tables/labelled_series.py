@@ -160,4 +160,7 @@ def _columns(place: str, names: list[str], labelled: bool) -> tuple[int | None, 
     if numbered and (notes := [i for i in plain if i not in labels[:1]]):
         note(place, f"not reading {', '.join(repr(names[i]) for i in notes)} as steps")
         other.update(notes)
+    steps = [re.fullmatch(r"\D*(\d+)", names[i]) for i in rest if i not in plain]
+    if numbered and all(steps) and (order := [int(step[1]) for step in steps if step]) != sorted(order):
+        note(place, "the steps are read from left to right, though their numbers are in another order")
     return labels[0] if labels else None, other

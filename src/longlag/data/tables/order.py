@@ -5,23 +5,41 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from longlag.data.examples import label_key
 from longlag.data.notes import note
 from longlag.data.tables.table import Table
 from longlag.data.tables.times import AS_THEY_STAND, is_surely_time
 from longlag.errors import LonglagError
 
+SERIES_NAMES = ("series", "series id", "series name", "unique id", "item id", "ticker", "symbol")
+TAKEN = "taken to name the series. If the rows are one series, set task.series=none"
 HOUR = np.timedelta64(1, "h")
 
 
-def series_numbers(table: Table, columns: Sequence[int]) -> np.ndarray:
-    """Each row's series, from 0 in the order of their names."""
-    return table.frame.groupby(list(columns)).ngroup().to_numpy() if columns else np.zeros(len(table), int)
+def series_numbers(table: Table, columns: Sequence[int], times: np.ndarray | None) -> np.ndarray:
+    """Each row's series, from 0 in the order of their names. `North` is `north`, unless they share times."""
+    if not columns:
+        return np.zeros(len(table), int)
+    names = table.frame[list(columns)]
+    loose = names.map(label_key)
+    if (
+        times is None
+        or loose.assign(time=times).duplicated().sum() == names.assign(time=times).duplicated().sum()
+    ):
+        names = loose
+    return names.groupby(list(columns)).ngroup().to_numpy()
 
 
-def series_column(table: Table, times: np.ndarray, skip: Sequence[int]) -> list[int]:
-    """The column that explains why times repeat, if they do throughout."""
+def series_column(table: Table, times: np.ndarray | None, skip: Sequence[int]) -> list[int]:
+    """The column that is called the series, or that explains why most rows share their time with another."""
+    for i in table.named(SERIES_NAMES):
+        if i not in skip and 1 < table.frame[i].nunique() <= len(table) / 2:
+            note(f"{table.file}, column {table.title(i)}", TAKEN)
+            return [i]
+    if times is None or _repeats_an_hour(times):
+        return []
     counts = np.unique(times, return_counts=True)[1]
-    if len(counts) > 0.9 * len(times) or _repeats_an_hour(times):
+    if counts[counts > 1].sum() <= len(times) / 2:
         return []
     found: dict[bytes, int] = {}
     for i in (i for i in range(table.width) if i not in skip):
@@ -36,7 +54,7 @@ def series_column(table: Table, times: np.ndarray, skip: Sequence[int]) -> list[
     for i in found.values():
         note(
             f"{table.file}, column {table.title(i)}",
-            f"taken to name {table.frame[i].nunique():,} series, as times repeat",
+            TAKEN,
         )
     return list(found.values())
 
@@ -134,7 +152,9 @@ def _sorted(table: Table, lead: int, rows: np.ndarray, times: np.ndarray, values
 def _tell_of_gaps(table: Table, lead: int, order: np.ndarray, times: np.ndarray, series: np.ndarray) -> None:
     """Warn of holes in dates that are otherwise evenly spaced. Weekends are too many to count as such."""
     steps, within = np.diff(times[order]).astype(float), np.diff(series[order]) == 0
-    gaps = np.flatnonzero(within & (steps > 1.5 * np.median(steps[within]))) if within.any() else []
+    if not within.any():
+        return
+    gaps = np.flatnonzero(within & (steps > 1.5 * np.median(steps[within])))
     if 0 < len(gaps) <= len(steps) / 10:
         before, after = table.frame[lead].iloc[order[gaps[0] : gaps[0] + 2]]
         what = f"the dates jump from {before} to {after}, and the rows on both sides count as neighbours"

@@ -16,6 +16,7 @@ from longlag.errors import LonglagError
 
 HEAD = 100
 """The header must be among this many rows."""
+STARTS_HERE = "the data starts here, and what stands above is a title or header"
 Header = tuple[list[str] | None, int]
 """The columns' names, if there are any, and the number of rows above the data."""
 
@@ -134,7 +135,7 @@ def table_of(file: File, cells: Cells, find_header: Callable[[Cells], Header]) -
     if start > (header is not None):
         note(
             f"{file}, row {frame.index[0]}",
-            "the data starts here, and what stands above is a title or header",
+            STARTS_HERE,
         )
     present = frame.notna().to_numpy()
     width = extent(header) if header else Counter(present.sum(1).tolist()).most_common(1)[0][0]

@@ -1,6 +1,7 @@
 """A table of texts, and which of its columns hold the text, the label and the split."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from longlag.data.notes import note
 from longlag.data.tables.cells import cells_of
 from longlag.data.tables.delimited import SAMPLE, find_separator
 from longlag.data.tables.headers import above_texts
-from longlag.data.tables.table import Table, has_few_values, name_key, read_table
+from longlag.data.tables.table import STARTS_HERE, Table, has_few_values, name_key, read_table
 from longlag.errors import LonglagError
 from longlag.task import Split
 
@@ -64,17 +65,23 @@ def labels_before_texts(file: File, classes: Collection[str] = ()) -> Table | No
         (number, [*line.removeprefix("__label__").split(None, 1), ""][:2]) for number, line in lines.items()
     ]
     firsts = [label_key(cells[0]) for _, cells in rows]
+    fits = marked = content.lstrip().startswith("__label__")
     if classes:
         fits = set(firsts) <= set(map(label_key, classes))
-    elif not (fits := content.lstrip().startswith("__label__")):
+    elif not marked:
         fits = has_few_values(firsts) and not has_labels_at_an_end(list(lines.values()))
     if not fits:
         return None
     for number, (_, text) in rows:
         if re.match("__label__", text):
             raise LonglagError(f"{file}, row {number} has several labels. A text can have only one class.")
+    # A title, a header or a comment at the top does not start with a label.
+    counts = Counter(first for first in firsts if not first.startswith("#"))
+    above = 0 if classes or marked else next((i for i, first in enumerate(firsts) if counts[first] > 1), 0)
+    if above:
+        note(f"{file}, row {rows[above][0]}", STARTS_HERE)
     note(file, "the first word of each line is taken as its label")
-    return Table(file, " ", ["label", AFTER_LABEL], cells_of(file, rows, " ").frame, 2)
+    return Table(file, " ", ["label", AFTER_LABEL], cells_of(file, rows[above:], " ").frame, 2)
 
 
 def has_labels_at_an_end(lines: list[str]) -> bool:

@@ -146,7 +146,8 @@ def _lines(file: File, label: str) -> Iterator[Example]:
 
 
 def _with_texts(examples: list[Example], source: object) -> list[Example]:
-    kept, empty = [], []
+    kept: list[Example] = []
+    empty: list[Example] = []
     for example in examples:
         (kept if example.value and not is_spreadsheet_error(example.value) else empty).append(example)
     if not kept:
@@ -163,6 +164,8 @@ def _lacks_labels(test: Table, train: Table, text: str | None, label: str | None
     words = text_column(train, text)
     names = [train.names[label_column(train, label, words, guess=True)], *LABEL_NAMES * (label is None)]
     labels = {cell for i in test.named(names) for cell in test.column(i)}
+    if not any("-1" in train.column(i) for i in train.named(names)):
+        labels.discard("-1")  # how GLUE hides its test labels
     return bool(test.named([train.names[words]])) and not any(map(has_label, labels))
 
 

@@ -57,9 +57,9 @@ def read_time_series(
 ) -> TimeSeries:
     """The `target` column, which may be left out if it is the only one of numbers, and then `features`.
 
-    The `date` and `series` columns are looked for unless they are named; the date `none` does not sort the
-    rows. A column given as an integer is the one at that place, from 0, whatever the header calls it. `new`
-    data, for a trained run, need not have the `series` columns.
+    The `date` and `series` columns are looked for unless they are named, or are `none`. A column given as an
+    integer is the one at that place, from 0, whatever the header calls it. `new` data, for a trained run,
+    need not have the `series` columns. Without `find_dates`, not even the direction of time is checked.
     """
     files = in_one_format(list_files(path, TABLE_SUFFIXES, encoding))
     file, *others = [file for file in files if not file.is_note] or files
@@ -68,21 +68,21 @@ def read_time_series(
     table = _without_remarks(numeric_table(file, [target] if isinstance(target, str) else []))
     chosen = [_find(table, target, "target")] if target is not None else []
     chosen += [_find(table, name, "features") for name in features]
-    groups = [
-        table.find(name, "series") for name in series if not new or table.named([name]) or name.isdecimal()
-    ]
-    keep_order = [name.lower() for name in date] == ["none"]
-    clock, readings = [], []
+    keep_order, one_series = ([name.lower() for name in names] == ["none"] for names in (date, series))
+    wanted = [name for name in series if not new or table.named([name]) or name.isdecimal()]
+    groups = [] if one_series else [table.find(name, "series") for name in wanted]
+    clock: list[int] = []
+    readings: list[np.ndarray] = []
     if find_dates:
-        clock, readings = _clock(table, () if keep_order else date, [*chosen, *groups], day_first, keep_order)
-    if readings and not groups:
-        groups = series_column(table, readings[0], chosen + clock)
+        clock, readings = _clock(table, () if keep_order else date, chosen + groups, day_first, keep_order)
+    if not groups and not one_series:
+        groups = series_column(table, readings[0] if readings else None, chosen + clock)
     if target is None:
         chosen.insert(0, _only_numbers(table, [*chosen, *groups, *(clock if not keep_order else ())]))
     decimal = decimal or _decimal_of_table(table, chosen, clock, may_assume=not new)
     values = np.stack([_numbers(table, i, decimal, missing) for i in chosen], 1)
 
-    numbers, times = series_numbers(table, groups), None
+    numbers, times = series_numbers(table, groups, readings[0] if readings else None), None
     order = np.argsort(numbers, kind="stable")
     if readings and keep_order:
         steps = [np.diff(reading[order]).astype(float) for reading in readings]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -143,12 +144,16 @@ def _specimen(cells: list[str]) -> str:
 
 def _looks_like_time(cells: list[str], leftmost: bool) -> bool:
     """Whether a column of any name holds times: years, dates in digits, Unix time, or an unknown spelling."""
-    if len(set(cells)) < len(cells):
+    # Times repeat only where another series starts again: not on the next row, and not at random.
+    back = sum(a >= b for a, b in pairwise(cells))
+    if len(set(cells)) < len(cells) and not (
+        is_number(cells[0]) and back <= len(cells) / max(len(set(cells)), 5)
+    ):
         return False
     if not is_number(cells[0]):
         return bool(_IN_WORDS.fullmatch(cells[0]))  # better an error than a wrong order
     if all(re.fullmatch(_YEAR, cell) for cell in cells):
-        return leftmost or int(max(cells)) - int(min(cells)) < len(cells)
+        return leftmost or int(max(cells)) - int(min(cells)) < len(set(cells))
     return all(map(_IN_DIGITS.fullmatch, cells)) or (leftmost and all(map(_UNIX.fullmatch, cells)))
 
 
@@ -187,6 +192,10 @@ def _read_column(table: Table, index: int, day_first: bool | None) -> list[np.nd
     attempts = [parse_dates(cells, first) for first in ((False, True) if day_first is None else (day_first,))]
     if whole := [times for times in attempts if not np.isnat(times).any()]:
         return whole
+    if every(r"\d\d?-\d\d?"):  # a year of a study and its month, perhaps: it orders the rows, but is no date
+        counts = np.array([100 * int(cell.split("-")[0]) + int(cell.split("-")[1]) for cell in cells])
+        if (np.diff(counts) > 0).all():
+            return [counts]
     raise _no_date(table, max(int(np.isnat(times).argmax()) for times in attempts), index)
 
 
