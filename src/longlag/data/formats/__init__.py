@@ -1,1 +1,1 @@
-"""Readers of images, sound and music."""
+"""Readers of images, sound, music and labelled series."""

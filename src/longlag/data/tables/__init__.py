@@ -1,1 +1,1 @@
-"""Tables: a file is read to a data frame once, and then taken as texts, a time series or labelled series."""
+"""Tables in any format as a data frame of strings, their headers, and their numbers and dates."""

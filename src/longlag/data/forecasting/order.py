@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from longlag.data.examples import label_key
+from longlag.data.forecasting.times import AS_THEY_STAND, is_surely_time
 from longlag.data.notes import note
 from longlag.data.tables.table import Table
-from longlag.data.tables.times import AS_THEY_STAND, is_surely_time
 from longlag.errors import LonglagError
 
 SERIES_NAMES = ("series", "series id", "series name", "unique id", "item id", "ticker", "symbol")

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from longlag.data.files import list_files
+from longlag.data.forecasting.order import choose_reading, series_column, series_numbers, time_order
+from longlag.data.forecasting.times import date_columns, is_surely_time, read_times, within_days
 from longlag.data.notes import gathering_notes, note
 from longlag.data.tables.cells import TABLE_SUFFIXES, in_one_format
 from longlag.data.tables.headers import numeric_table
 from longlag.data.tables.numbers import Decimal, fill_from_past, is_number, parse_numbers
-from longlag.data.tables.order import choose_reading, series_column, series_numbers, time_order
 from longlag.data.tables.table import Table, is_row_name
-from longlag.data.tables.times import date_columns, is_surely_time, read_times, within_days
 from longlag.errors import LonglagError
 
 

@@ -12,7 +12,7 @@ from longlag.data.notes import gathering_notes, note
 from longlag.data.tables.cells import TABLE_SUFFIXES, in_one_format
 from longlag.data.tables.delimited import SEPARATORS
 from longlag.data.tables.table import Table, has_few_values, name_key
-from longlag.data.tables.text_columns import (
+from longlag.data.texts.columns import (
     AFTER_LABEL,
     LABEL_NAMES,
     has_labels_at_an_end,

@@ -1,0 +1,1 @@
+"""Tables, files and folders taken as texts with labels."""
