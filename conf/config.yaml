@@ -45,7 +45,7 @@ probe:
   enabled: true
   every: null # steps between probes; null is at least 100 at first, and ever more as the run goes on
   batch_size: null # null is 16, or down to 4 where sequences are long or the model is large
-  diagnostics: [] # any of gates, lyapunov, inputs, weights
+  diagnostics: [] # any of gates, lyapunov, eigenvalues, rank, inputs, weights
 
 hydra:
   run:

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from flow.specimens import assert_same, last_step, reference_flow, sequences, stock
@@ -13,7 +15,7 @@ import longlag
 from longlag import Cell, Recurrent, Stack, gradient_flow
 from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
 from longlag.flow.isolation import isolated
-from longlag.flow.trajectory import run_layers
+from longlag.flow.network.forward import run_model
 
 
 class Base(Cell):
@@ -252,8 +254,8 @@ def test_float32_constants_inside_a_cell_are_promoted():
 def test_stock_cells_take_the_fast_route():
     x = sequences(2, 2)
     with isolated(x):
-        runs = run_layers(stock(*STOCK), x)
-    assert {run.step.context for run in runs} == {torch.inference_mode}
+        run = run_model(stock(*STOCK), x)
+    assert {call.run.step.functions.context for call in run.record.calls} == {torch.inference_mode}
 
 
 @pytest.mark.parametrize(
@@ -291,3 +293,65 @@ def test_probing_leaves_the_model_and_the_random_stream_as_they_were():
     gradient_flow(model, x, last_step)
     diagnose(DIAGNOSTICS, model, x, None, lambda y: y.sum(-1))
     torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
+
+
+class Masked(Base):
+    """Variational dropout keeps its mask in the state. The clock is a float."""
+
+    state_names = ("h", "mask", "clock")
+
+    def initial_state(self, batch_size):
+        zeros = self.gate.bias.new_zeros(batch_size, 3)
+        return zeros, nn.functional.dropout(zeros + 1, 0.5, self.training), zeros
+
+    def step(self, x, state):
+        h, mask, clock = state
+        return 0.5 * h * mask + x * clock.cos(), mask, clock + 1
+
+
+def test_a_mask_or_a_clock_in_the_state_does_not_pass_for_memory():
+    model, x = Recurrent(Masked()), sequences(2, 40)
+    assert_same(gradient_flow(model, x, last_step).log10_norm, reference_flow(model, x, last_step))
+    profile = longlag.lag_profile(model, x)
+    assert profile.horizon == 9 and list(profile.bands) == [("unit", "0", "h")]
+    assert_same(longlag.lyapunov_spectrum(model, x, 3).exp(), torch.full((2, 3), 0.5))
+    assert_same(longlag.jacobian_norm(model, x), torch.full((2, 40), 0.5))
+
+
+class Noisy(Base):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.generator, self.steps = draw, torch.Generator().manual_seed(3), 0
+
+    def step(self, x, state):
+        return (self.name_gate("f", self.draw(self) * torch.ones_like(x), retains="h") * state[0] + x,)
+
+    def counted(self):
+        self.steps += 1
+        return 0.5 + 0.1 * (self.steps % 3 == 0)
+
+
+DRAWS = {
+    "torch": lambda cell: torch.rand(()),
+    "its own generator": lambda cell: torch.rand((), generator=cell.generator),
+    "python": lambda cell: random.random(),
+    "numpy": lambda cell: np.random.rand(),
+    "a counter": Noisy.counted,
+}
+
+
+@pytest.mark.parametrize("source", DRAWS)
+def test_a_noisy_cell_is_probed_with_the_noise_that_its_next_call_draws(source, monkeypatch):
+    monkeypatch.setattr("longlag.flow.layer.trajectory.SAVED_BYTES", 0)
+    model, x = Recurrent(Noisy(DRAWS[source])), sequences(2, 140)
+    found, retention = gradient_flow(model, x, last_step).log10_norm, longlag.retention(model, x)["0", "f"]
+    assert_same(retention.through_gate, retention.measured)
+    with pytest.raises(longlag.LonglagError, match="draws random numbers"):
+        longlag.truncation(model, x)
+    assert_same(found, reference_flow(model, x, last_step))
+
+
+def test_noise_that_cannot_be_drawn_again_is_refused():
+    generator = np.random.default_rng(0)
+    with pytest.raises(longlag.LonglagError, match="two results"):
+        gradient_flow(Recurrent(Noisy(lambda cell: generator.random())), sequences(2, 4), last_step)

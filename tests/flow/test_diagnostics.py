@@ -196,7 +196,7 @@ def test_pascanus_regulariser_still_acts_where_the_gradient_has_vanished():
 def test_diagnose_gives_lines_as_long_as_their_axis():
     mask = torch.arange(140) == torch.tensor([[134], [20]])
     found = diagnose(DIAGNOSTICS, stock("lem").float(), sequences(2, 140).float(), mask, lambda y: y.sum(1))
-    assert {key.split("/")[0] for key in found.curves} == set(DIAGNOSTICS)
+    assert {key.split("/")[0] for key in found.curves} == set(DIAGNOSTICS) - {"rank"}
     assert all(len(line) == len(curve.x) for curve in found.curves.values() for line in curve.lines.values())
     assert all(map(math.isfinite, found.scalars.values()))
     with pytest.raises(LonglagError, match="Did you mean 'gates'"):

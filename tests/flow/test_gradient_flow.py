@@ -8,7 +8,7 @@ from flow.specimens import Linear, assert_same, last_step, nudged_outputs, refer
 from stock_cells import STOCK
 
 from longlag import Cell, LonglagError, Recurrent, Stack, gradient_flow
-from longlag.flow import trajectory
+from longlag.flow.layer import trajectory
 
 
 def lags(time):
@@ -163,7 +163,7 @@ def test_blocks_that_are_run_again_draw_the_same_noise(monkeypatch):
     [
         ({"loss": lambda y: y.sum()}, "one value per sample"),
         ({"loss": lambda y: last_step(y).detach()}, "no gradient"),
-        ({"model": torch.nn.GRU(3, 4)}, "from_torch"),
+        ({"model": torch.nn.Linear(3, 4)}, "no steps to probe"),
         ({"x": torch.zeros(2, 5)}, r"\[batch, time, 3\]"),
         ({"x": torch.zeros(2, 0, 3)}, "at least one"),
         ({"x": torch.zeros(2, 5, 3, dtype=torch.int64)}, "Embed"),

@@ -7,7 +7,7 @@ import torch
 from longlag import cli
 from longlag.training import load_run
 
-FIGURES = {"lag_profile", "gates", "saturation", "retention", "lyapunov", "inputs", "weights"}
+FIGURES = {"lag_profile", "gates", "saturation", "retention", "lyapunov", "eigenvalues", "inputs", "weights"}
 
 
 def trained(folder, *overrides):

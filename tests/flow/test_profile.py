@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -8,7 +6,8 @@ import torch
 from flow.specimens import Linear, sequences, stock
 
 from longlag import LonglagError, Recurrent, gradient_flow, lag_profile
-from longlag.flow.profile import at_step, band, by_lag, unit_loss
+from longlag.flow.lags import by_lag, unit_loss
+from longlag.flow.profile import band
 
 
 def test_the_scalars_of_a_geometric_decay():
@@ -57,7 +56,7 @@ def test_a_sample_without_a_scored_step_is_refused():
         lag_profile(stock("rnn"), sequences(2, 3), torch.tensor([[True] * 3, [False] * 3]))
 
 
-@pytest.mark.parametrize("call_work", [0, math.inf], ids=["a sweep each", "one sweep"])
+@pytest.mark.parametrize("call_work", [0, math.inf], ids=["a pass each", "one pass"])
 def test_each_source_is_the_flow_of_its_own_loss(monkeypatch, call_work):
     monkeypatch.setattr("longlag.flow.profile.CALL_WORK", call_work)
     model, x, last = stock("lstm", "gru"), sequences(5, 140), torch.tensor([139, 3, 130, 127, 139])
@@ -65,14 +64,10 @@ def test_each_source_is_the_flow_of_its_own_loss(monkeypatch, call_work):
     losses = {"loss": lambda y: factors * y.square().sum(-1), "unit": unit_loss}
     profile = lag_profile(model, x, torch.arange(140) == last[:, None], losses["loss"])
     for source, loss in losses.items():
-        for key, norms in gradient_flow(model, x, at_step(loss, last), last + 1).log10_norm.items():
+        for key, norms in gradient_flow(
+            model, x, lambda y, loss=loss: loss(y[range(5), last]), last + 1
+        ).log10_norm.items():
             np.testing.assert_allclose(profile.bands[source, *key], band(by_lag(norms, last)), atol=1e-9)
-
-
-def test_a_probe_does_not_wait_for_sympy():
-    model = "longlag.Recurrent(longlag.make_cell('lstm', 2, 3))"
-    probe = f"import longlag, sys, torch; longlag.lag_profile({model}, torch.ones(2, 4, 2))"
-    subprocess.run([sys.executable, "-c", f"{probe}; assert 'sympy' not in sys.modules"], check=True)
 
 
 def test_an_error_names_the_callers_batch():

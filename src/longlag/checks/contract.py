@@ -15,7 +15,8 @@ from longlag.checks.gradients import gradients
 from longlag.checks.lines import LineLog, first_where, raised_at
 from longlag.checks.trials import BATCH, OTHER_BATCH, TIME, Fault, close, inputs, logged, run, seeded
 from longlag.errors import LonglagError
-from longlag.flow.gates import gate_values, retention
+from longlag.flow.diagnostics.gates import gate_values
+from longlag.flow.diagnostics.retention import retention
 from longlag.flow.isolation import copied
 from longlag.models.layers import Recurrent
 from longlag.nested import leaves

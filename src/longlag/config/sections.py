@@ -44,7 +44,7 @@ class Probe(Section):
     enabled: bool
     every: Count | None
     batch_size: Count | None
-    diagnostics: list[Literal["gates", "lyapunov", "inputs", "weights"]]
+    diagnostics: list[Literal["gates", "lyapunov", "eigenvalues", "rank", "inputs", "weights"]]
 
 
 class Logger(Section):

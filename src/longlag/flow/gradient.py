@@ -1,107 +1,101 @@
 """The gradient of a per-sample loss at every timestep."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longlag.cell import describe
 from longlag.errors import LonglagError
-from longlag.flow.isolation import Model, Promoting, isolated
+from longlag.flow.isolation import isolated
+from longlag.flow.network.backward import Backward, Visit, backward
+from longlag.flow.network.calls import Calls
+from longlag.flow.network.forward import ModelRun, States, run_model
+from longlag.flow.precision import Promoting
 from longlag.flow.scaled import Scaled, joint_log10_norm
-from longlag.flow.sweep import Span, sweep
-from longlag.flow.trajectory import States, Trajectory, run_layers
 from longlag.models.layers import Lengths
 
-Loss = Callable[[Tensor], Tensor]
+Loss = Callable[[Any], Tensor]
 
 
 @dataclass(frozen=True)
 class GradientFlow:
-    """`log10_norm[layer, state]` is `[batch, time]`: `-inf` where the gradient is zero, `nan` on padding."""
+    """`log10_norm[layer, state]` is `[batch, time]`: `-inf` where the gradient is zero, `nan` on padding.
+
+    `constant` lists the parts that no input reaches, such as a dropout mask.
+    """
 
     log10_norm: dict[tuple[str, str], Tensor]
+    constant: set[tuple[str, str]] = field(default_factory=set)
 
     def whole_state(self) -> Tensor:
-        """log10 of the norm over all layers and parts together, `[batch, time]`."""
-        return joint_log10_norm(list(self.log10_norm.values()))
-
-
-class LayerGradients(NamedTuple):
-    """At every step: the total gradient at each differentiable part of the state, and that at the output."""
-
-    states: list[Scaled]
-    outputs: Scaled
+        """log10 of the norm over all layers and parts together, but for the `constant` ones."""
+        norms = [norm for key, norm in self.log10_norm.items() if key not in self.constant]
+        if len({norm.shape for norm in norms}) > 1:
+            raise LonglagError("The layers ran over batches of different shapes, so they share no step.")
+        return joint_log10_norm(norms)
 
 
 def gradient_flow(
-    model: Model, x: Tensor, loss: Loss, lengths: Lengths = None, *, state: States = None
+    model: nn.Module, x: Any, loss: Loss, lengths: Lengths = None, *, state: States = None
 ) -> GradientFlow:
     """The norm of the total derivative of each sample's loss by each part of the state, at every step.
 
-    `x` is `[batch, time, input]`, and `loss` maps the outputs, `[batch, time, output]`, to `[batch]`. The
-    probe runs on a float64 copy in evaluation mode, and leaves the model and the random streams as they were.
+    `model` is any module that holds torch's recurrent layers or longlag's. `x` is its input, or a tuple of its
+    arguments. `loss` maps its output to `[batch]`; of a `Recurrent` or a `Stack`, that is the outputs alone,
+    `[batch, time, output]`. The probe runs on a float64 copy in evaluation mode, and leaves the model and the
+    random streams as they were.
     """
     with isolated(x):
-        runs = run_layers(model, x, lengths, state)
-        return flow_of(runs, output_gradient(runs[-1], loss))
+        run = run_model(model, x, lengths, state)
+        norms = loss_backward(run, loss).log10_norm
+        flipped = {call.name: call for call in run.record.calls if call.place.reverse}
+        in_order = {
+            (layer, part): flipped[layer].in_time_order(norm) if layer in flipped else norm
+            for (layer, part), norm in norms.items()
+        }
+        return GradientFlow(in_order, constant_parts(run.record))
 
 
-def output_gradient(top: Trajectory, loss: Loss) -> Scaled:
-    """The direct derivative of the loss by the top layer's outputs."""
-    gradient = loss_gradient(top.y, loss)
-    return Scaled.of(gradient if top.live.all() else gradient.masked_fill_(~top.live[..., None], 0))
+def loss_backward(run: ModelRun, loss: Loss, visit: Visit | None = None) -> Backward:
+    """The backward pass of a loss on the model's output."""
+    batch = (run.record.calls or run.record.events[::-1])[0].y.shape[0]
+    try:
+        value = per_sample(loss, run.output, batch)
+    except (TypeError, AttributeError, LonglagError):
+        value = None
+        # One of torch's layers gives a pair, and a loss that cannot take it may be meant for the outputs.
+        if isinstance(run.model, nn.RNNBase):
+            with suppress(Exception):
+                value = per_sample(loss, run.output[0], batch)
+        if value is None:
+            raise
+    ones = Scaled.of(torch.ones_like(value)[:, None])
+    return backward(run.record, run.record.graph.link(value), ones, visit)
 
 
-def loss_gradient(y: Tensor, loss: Loss) -> Tensor:
-    """The derivative of each sample's loss by `y`, in a tensor that nothing else holds."""
-    y = y.detach().requires_grad_()
+def per_sample(loss: Loss, output: Any, batch: int) -> Tensor:
+    """The loss, `[samples]`. A layer's `batch` may hold several sequences of each sample."""
     with Promoting():
-        value = loss(y)
-    if not isinstance(value, Tensor) or value.shape != y.shape[:1]:
+        value = loss(output)
+    if isinstance(value, Tensor) and value.dim() == 0 and batch == 1:
+        value = value[None]
+    if not isinstance(value, Tensor) or value.dim() != 1 or batch % len(value) or len(value) == 1 < batch:
         raise LonglagError(
-            f"The loss must give one value per sample, shape [{len(y)}], got {describe(value)}. "
+            f"The loss must give one value per sample, shape [{batch}], got {describe(value)}. "
             "Do not reduce over the batch."
         )
-    if value.requires_grad:
-        value.sum().backward(inputs=[y])
-    if y.grad is None:
-        raise LonglagError("The loss has no gradient by the outputs. Compute it from them without detaching.")
-    return y.grad
+    return value
 
 
-def flow_of(runs: list[Trajectory], incoming: Scaled) -> GradientFlow:
-    """The flow that `incoming`, a gradient at the top layer's outputs, sets off."""
-    blank = torch.full_like(incoming.exponent, -math.inf)
-    norms = {(str(k), name): blank.clone() for k, run in enumerate(runs) for name in run.cell.state_names}
-    for index, span in sweep_layers(runs, incoming):
-        run = runs[index]
-        for k, part in zip(run.differentiable, span.states, strict=True):
-            norms[str(index), run.cell.state_names[k]][:, span.start : span.stop] = part.log10_norm()
-    return GradientFlow({key: norm.masked_fill_(~runs[0].live, math.nan) for key, norm in norms.items()})
-
-
-def layer_gradients(runs: list[Trajectory], incoming: Scaled) -> list[LayerGradients]:
-    """The gradients themselves, not only their norms. The runs must have kept their states."""
-    outputs = [*(Scaled.zeros(run.x) for run in runs[1:]), incoming]
-    states = [[Scaled.zeros(run.before[k]) for k in run.differentiable] for run in runs]
-    for index, span in sweep_layers(runs, incoming):
-        for whole, piece in zip(states[index], span.states, strict=True):
-            whole.put(span.start, piece)
-        if index and span.inputs is not None:
-            outputs[index - 1].put(span.start, span.inputs)
-    return list(map(LayerGradients, states, outputs))
-
-
-def sweep_layers(runs: list[Trajectory], incoming: Scaled) -> Iterator[tuple[int, Span]]:
-    """Each span with the index of its layer, from the top layer down."""
-    for index, run in reversed(list(enumerate(runs))):
-        below = Scaled.zeros(run.x) if index else incoming
-        for span in sweep(run, incoming):
-            if index and span.inputs is not None:
-                below.put(span.start, span.inputs)
-            yield index, span
-        incoming = below
+def constant_parts(record: Calls) -> set[tuple[str, str]]:
+    """Their gradient adds up over all later steps, and would pass for memory."""
+    return {
+        (call.name, call.run.cell.state_names[k])
+        for call in record.calls
+        for k in call.run.step.parts
+        if k not in call.run.step.memory
+    }

@@ -1,55 +1,70 @@
 """Float64 copies of a model, and the context in which probing them disturbs nothing."""
 
 import copy
+import pickle
+import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import CellType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from longlag.cell import describe
-from longlag.errors import LonglagError
-from longlag.models.layers import Recurrent, Stack
+from longlag.flow.precision import contents, widened
 
-Model = Recurrent | Stack
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def layers_of(model: Model) -> list[Recurrent]:
-    if not isinstance(model, Recurrent | Stack):
-        raise LonglagError(
-            f"Expected a longlag.Recurrent or Stack, got {describe(model)}. "
-            "Wrap a cell in Recurrent, or convert one of torch's layers with from_torch."
-        )
-    return [model] if isinstance(model, Recurrent) else list(model)
+class Stream(NamedTuple):
+    """How to read and to set the state of a generator of random numbers."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+    def is_at(self, state: Any) -> bool:
+        now = self.get()
+        return now.equal(state) if isinstance(now, Tensor) else pickle.dumps(now) == pickle.dumps(state)
+
+
+def torch_streams(device: torch.device) -> list[Stream]:
+    streams = [Stream(torch.get_rng_state, torch.set_rng_state)]
+    if device.type == "cuda":
+        get, set_ = torch.cuda.get_rng_state, torch.cuda.set_rng_state
+        streams.append(Stream(partial(get, device), partial(set_, device=device)))
+    return streams
+
+
+def other_streams(module: nn.Module | None = None) -> list[Stream]:
+    """Python's and NumPy's global generators, and those that `module` holds."""
+    streams = [Stream(random.getstate, random.setstate), Stream(np.random.get_state, np.random.set_state)]
+    for value in [] if module is None else _held(module):
+        if isinstance(value, torch.Generator | np.random.RandomState):
+            streams.append(Stream(value.get_state, value.set_state))
+        elif isinstance(value, random.Random):
+            streams.append(Stream(value.getstate, value.setstate))
+        elif isinstance(value, np.random.Generator):
+            bits = value.bit_generator
+            streams.append(Stream(partial(getattr, bits, "state"), partial(setattr, bits, "state")))
+    return streams
 
 
 @contextmanager
-def isolated(x: Tensor) -> Iterator[None]:
+def isolated(inputs: Any) -> Iterator[None]:
     """Autograd on and autocast off, whatever the caller set; random streams are put back afterwards."""
-    if not isinstance(x, Tensor):
-        raise LonglagError(f"Expected x of shape [batch, time, input], got {describe(x)}.")
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(x.device.type, enabled=False),
-        torch.random.fork_rng(devices=[x.device] if x.is_cuda else []),
-    ):
-        yield
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """The tensor in double precision. Integers and booleans stay as they are."""
-    if tensor.is_inference():
-        tensor = tensor.clone()
-    if tensor.is_complex():
-        return tensor.to(torch.complex128)
-    return tensor.double() if tensor.is_floating_point() else tensor
+    device = next(
+        (value.device for value in contents(inputs) if isinstance(value, Tensor)), torch.device("cpu")
+    )
+    states = [(stream, stream.get()) for stream in (*torch_streams(device), *other_streams())]
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for stream, state in states:
+            stream.set(state)
 
 
 def frozen_copy(module: Module) -> Module:
@@ -58,10 +73,12 @@ def frozen_copy(module: Module) -> Module:
     # Walking the attributes also finds tensors that were never registered, which `.double()` would miss.
     held = _held(module)
     for tensor in held:
-        if isinstance(tensor, Tensor):
-            wide = widened(tensor).detach().clone()
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+            wide = widened(tensor.detach()).clone()
             copies[id(tensor)] = nn.Parameter(wide, False) if isinstance(tensor, nn.Parameter) else wide
-    return _copied(module, held, copies).eval()
+    module = _copied(module, held, copies)
+    module.eval()
+    return module
 
 
 def copied(module: Module) -> Module:
@@ -73,7 +90,7 @@ def _held(module: nn.Module) -> list[Any]:
     """What the attributes of the module and its submodules hold, also inside lists and dictionaries."""
     values = (value for part in module.modules() for value in vars(part).values())
     # Most are empty tables of hooks, which take long to flatten.
-    return tree_leaves([value for value in values if not isinstance(value, dict) or value])
+    return contents([value for value in values if not isinstance(value, dict) or value])
 
 
 def _copied(module: Module, held: list[Any], copies: dict[int, Any]) -> Module:
@@ -86,27 +103,23 @@ def _copied(module: Module, held: list[Any], copies: dict[int, Any]) -> Module:
     # Copying the empty tables of hooks one by one would take most of the time.
     tables = (value for part in module.modules() for value in vars(part).values())
     copies |= {id(table): OrderedDict() for table in tables if type(table) is OrderedDict and not table}
-    module = copy.deepcopy(module, copies)
+    try:
+        module = copy.deepcopy(module, made := dict(copies))
+    except (TypeError, RuntimeError, pickle.PicklingError):
+        # An open file, a lock or a logger cannot be copied, so the copy shares it.
+        others = (value for value in held if id(value) not in copies and not isinstance(value, nn.Module))
+        shared = {id(value): value for value in others if not _can_copy(value)}
+        module = copy.deepcopy(module, made := copies | shared)
     for function in functions:
-        for old, new in zip(function.__closure__ or (), copies[id(function)].__closure__, strict=True):
+        for old, new in zip(function.__closure__ or (), made[id(function)].__closure__, strict=True):
             with suppress(ValueError):  # a variable that was never assigned
-                new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
+                new.cell_contents = made.get(id(old.cell_contents), old.cell_contents)
     return module
 
 
-class Promoting(TorchFunctionMode):
-    """Lets code that holds float32 tensors, such as a loss with a read-out in it, take float64 ones."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        wide = [tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors]
-        if any(wide) and (not all(wide) or any(tensor.is_inference() for tensor in tensors)):
-            name = getattr(func, "__name__", "")
-            # What is written to must stay the caller's own tensor.
-            written = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))
-            rest, kwargs = tree_map_only(Tensor, widened, (args[written:], kwargs))
-            args = (*args[:written], *rest)
-        return func(*args, **kwargs)
+def _can_copy(value: Any) -> bool:
+    try:
+        copy.deepcopy(value)
+    except (TypeError, RuntimeError, pickle.PicklingError):
+        return False
+    return True

@@ -1,28 +1,30 @@
 """The lag profile: the gradient against the distance from each sample's last scored step."""
 
+import itertools
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from longlag.cell import describe
 from longlag.errors import LonglagError
-from longlag.flow.gradient import GradientFlow, Loss, flow_of, loss_gradient
-from longlag.flow.isolation import Model, isolated, layers_of
-from longlag.flow.scaled import Scaled
-from longlag.flow.trajectory import Trajectory, run_layers
+from longlag.flow.gradient import Loss, constant_parts
+from longlag.flow.isolation import isolated
+from longlag.flow.lags import Lags, Scored, by_lag, scored_arguments, unit_loss
+from longlag.flow.network.backward import INPUT
+from longlag.flow.network.forward import OWN, run_model
+from longlag.flow.scaled import joint_log10_norm
+from longlag.models.layers import Recurrent
 
 HORIZON_FRACTION = 1e-3
 
 SAMPLE_WORK, CALL_WORK = 20_000, 600_000
 """What a step costs for each sample beside its weights, and what its calls to torch cost, both in weights.
 
-Where the calls cost more, the sources share one sweep, each on a copy of the batch.
+Where the calls cost more, the sources share one backward pass, each on a copy of the batch.
 """
 
 
@@ -58,96 +60,107 @@ class LagProfile:
         curve = self.whole["unit"]
         return int(np.flatnonzero(curve > curve[0] + math.log10(HORIZON_FRACTION)).max(initial=0))
 
+    def scalars(self) -> dict[str, float]:
+        """`decay_per_step` and `horizon`, under the names that they are logged by."""
+        return {"gradient_flow/decay_per_step": self.decay_per_step, "gradient_flow/horizon": self.horizon}
+
     def columns(self) -> dict[str, np.ndarray]:
         """A table with one row per source, layer, state and lag."""
-        lags = len(self.whole["unit"])
+        lags = [len(band.median) for band in self.bands.values()]
         keys = zip(("source", "layer", "state"), zip(*self.bands, strict=True), strict=True)
         values = zip(
             ("log10_norm", "q10", "q90", "count"), zip(*self.bands.values(), strict=True), strict=True
         )
         return {
             **{name: np.repeat(column, lags) for name, column in keys},
-            "lag": np.tile(np.arange(lags), len(self.bands)),
+            "lag": np.concatenate(list(map(np.arange, lags))),
             **{name: np.concatenate(column) for name, column in values},
         }
 
 
-def lag_profile(model: Model, x: Tensor, mask: Tensor | None = None, loss: Loss | None = None) -> LagProfile:
+def lag_profile(model: nn.Module, x: Any, mask: Tensor | None = None, loss: Loss | None = None) -> LagProfile:
     """The gradient that is sent back from each sample's last step in `mask`, `[batch, time]`.
 
-    Source "unit" sends back a fixed unit vector from the top layer's output. Source "loss" is there if `loss`
-    is given: it maps the output at that step, `[batch, output]`, to `[batch]`.
+    Source "unit" sends back a fixed unit vector from the model's output. Source "loss" is there if `loss` is
+    given: it maps the output at that step, `[batch, output]`, to `[batch]`.
     """
     with isolated(x):
-        x, last = scored_prefix(x, mask)
         sources = {"unit": unit_loss} if loss is None else {"loss": loss, "unit": unit_loss}
-        bands, whole = {}, {}
-        for source, flow in zip(sources, _flows(model, x, last, list(sources.values())), strict=True):
-            for (layer, state), norms in flow.log10_norm.items():
-                bands[source, layer, state] = band(by_lag(norms, last))
-            whole[source] = band(by_lag(flow.whole_state(), last)).median
+        x, lengths, last = scored_arguments(model, x, mask)
+        if loss is not None and _sharing_pays(model, x):
+            twice = (None if steps is None else steps.repeat(2) for steps in (lengths, last))
+            # A fault comes again below, where its message names the caller's shapes.
+            with suppress(LonglagError, RuntimeError):
+                scored = Scored(run_model(model, x.repeat(2, 1, 1), next(twice)), next(twice))
+                both = scored.backward(loss, unit_loss)
+                return _profile(scored, {"loss": _half(both, 0), "unit": _half(both, 1)})
+        return profile_of(Scored(run_model(model, x, lengths), last), sources)
+
+
+def profile_of(scored: Scored, sources: dict[str, Loss]) -> LagProfile:
+    """The profile of a run, with one backward pass for each source."""
+    return _profile(scored, {source: scored.backward(loss) for source, loss in sources.items()})
+
+
+def merged(first: LagProfile, second: LagProfile) -> LagProfile:
+    """The profiles of two layers as one. A name that both have is numbered, as for a layer's second call."""
+    taken = {layer for _, layer, _ in first.bands}
+    bands, whole = dict(first.bands), {}
+    for (source, layer, state), found in second.bands.items():
+        names = (f"{layer}#{k}" if k > 1 else layer for k in itertools.count(1))
+        bands[source, next(name for name in names if name not in taken), state] = found
+    for source in first.whole:
+        curves = [torch.from_numpy(profile.whole[source])[None] for profile in (first, second)]
+        count = max(curve.shape[1] for curve in curves)
+        whole[source] = _joint([_padded(curve, count) for curve in curves])[0].numpy()
     return LagProfile(bands, whole)
 
 
-def _flows(model: Model, x: Tensor, last: Tensor, losses: list[Loss]) -> Iterator[GradientFlow]:
-    """For each loss on the output at step `last[b]`, the flow that it sets off."""
-    runs = _run_copies(model, x, last, len(losses))
-    copies = len(runs[0].x) // len(x)
-    ends = last.repeat(copies)
-    outputs = runs[-1].y[torch.arange(len(ends), device=x.device), ends].split(len(x))
-    for first in range(0, len(losses), copies):
-        gradient = torch.cat(list(map(loss_gradient, outputs, losses[first:])))
-        flow = flow_of(runs, Scaled.at_step(gradient, ends, x.shape[1]))
-        for start in range(0, len(ends), len(x)):
-            yield GradientFlow({key: norms[start : start + len(x)] for key, norms in flow.log10_norm.items()})
+def _profile(scored: Scored, flows: dict[str, Lags]) -> LagProfile:
+    calls, constant = scored.run.record.calls, constant_parts(scored.run.record)
+    bands, whole = {}, {}
+    for source, flow in flows.items():
+        count = max(int(origin.max()) for origin in flow.origin.values()) + 1
+        curves = {
+            key: _padded(by_lag(norm, flow.origin[key[0]]), count)
+            for key, norm in flow.log10_norm.items()
+            if key not in constant
+        }
+        bands |= {(source, *key): band(curve) for key, curve in curves.items()}
+        batch = len(list(curves.values())[-1])
+        joint = [curve for curve in curves.values() if len(curve) == batch]
+        if calls and calls[-1].place.reverse:
+            # Below the top layer the gradient comes in from both ends, and lag no longer measures its path.
+            top = {call.name for call in calls[-2:]}
+            joint = [curve for (layer, state), curve in curves.items() if layer in top and state != INPUT]
+        whole[source] = band(_joint(joint)).median
+    return LagProfile(bands, whole)
 
 
-def _run_copies(model: Model, x: Tensor, last: Tensor, copies: int) -> list[Trajectory]:
-    """The runs over that many copies of the batch where that pays, and else over the batch itself."""
-    layers = layers_of(model)
-    work = len(x) * sum(SAMPLE_WORK + sum(map(Tensor.numel, layer.parameters())) for layer in layers)
-    if copies > 1 and work <= CALL_WORK * len(layers):
-        # A fault comes again below, where its message names the caller's shapes.
-        with suppress(LonglagError, RuntimeError):
-            return run_layers(model, x.repeat(copies, 1, 1), last.repeat(copies) + 1)
-    return run_layers(model, x, last + 1)
+def _padded(curve: Tensor, count: int) -> Tensor:
+    return nn.functional.pad(curve, (0, count - curve.shape[1]), value=math.nan)
 
 
-def last_scored(mask: Tensor) -> Tensor:
-    """The index of the last true entry in each row of `mask`, `[batch, time]`."""
-    if not mask.any(1).all():
-        raise LonglagError("Every sample needs at least one scored step, but a row of the mask has none.")
-    return (mask.bool() * torch.arange(mask.shape[1], device=mask.device)).amax(1)
+def _joint(curves: list[Tensor]) -> Tensor:
+    """The norm over the layers that have each lag."""
+    known = [~curve.isnan() for curve in curves]
+    # A layer that is `nan` before its last known lag has a gradient that is not finite, and that must show.
+    ended = [steps.flip(1).cumsum(1).flip(1) == 0 for steps in known]
+    norm = joint_log10_norm([c.masked_fill(end, -math.inf) for c, end in zip(curves, ended, strict=True)])
+    return norm.masked_fill(torch.stack(ended).all(0), math.nan)
 
 
-def scored_prefix(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`x` up to the last scored step of any sample, and that step of each. No mask scores the last step."""
-    if x.dim() != 3 or 0 in x.shape:
-        raise LonglagError(f"Expected x of shape [batch, time, input], got {describe(x)}.")
-    if mask is None:
-        return x, torch.full((len(x),), x.shape[1] - 1, device=x.device)
-    if mask.shape != x.shape[:2]:
-        raise LonglagError(f"Expected a mask of shape {list(x.shape[:2])}, got {describe(mask)}.")
-    last = last_scored(mask).to(x.device)
-    return x[:, : int(last.max()) + 1], last
+def _sharing_pays(model: nn.Module, x: Any) -> bool:
+    if type(model) not in OWN:  # another model may mix the samples of a batch
+        return False
+    layers = [layer for layer in model.modules() if isinstance(layer, Recurrent)]
+    work = len(x) * (SAMPLE_WORK * len(layers) + sum(map(Tensor.numel, model.parameters())))
+    return work <= CALL_WORK * len(layers)
 
 
-def at_step(loss: Loss, last: Tensor) -> Loss:
-    """A loss on the output at step `last[b]` of each sample, as a loss on all outputs."""
-    return lambda y: loss(y[torch.arange(len(y), device=y.device), last])
-
-
-def unit_loss(y: Tensor) -> Tensor:
-    """The output, `[batch, output]`, along a fixed direction: a random one, since layer norm ignores ones."""
-    generator = torch.Generator().manual_seed(0)
-    direction = torch.randn(y.shape[-1], dtype=torch.float64, generator=generator, device="cpu")
-    return y @ (direction / direction.norm()).to(y)
-
-
-def by_lag(values: Tensor, last: Tensor) -> Tensor:
-    """`values`, `[batch, time]`, indexed by the lag before step `last[b]`; `nan` before the first step."""
-    steps = last[:, None] - torch.arange(values.shape[1], device=last.device)
-    return values.gather(1, steps.clamp(min=0)).masked_fill(steps < 0, math.nan)
+def _half(both: Lags, which: int) -> Lags:
+    norms = {key: norm.chunk(2)[which] for key, norm in both.log10_norm.items()}
+    return Lags(norms, None, {layer: steps.chunk(2)[which] for layer, steps in both.origin.items()})
 
 
 def band(values: Tensor) -> Band:

@@ -6,20 +6,24 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longlag.cell import Cell
-from longlag.flow.gradient import Loss, layer_gradients, output_gradient
-from longlag.flow.isolation import Model, isolated, layers_of
-from longlag.flow.scaled import Scaled, joint_log10_norm
-from longlag.flow.step import cloned, continuous, dense, leaves, pulled_back
-from longlag.flow.trajectory import States, Trajectory, run_layers
+from longlag.flow.autograd import cloned, differentiable, is_differentiable, leaves, or_zeros, vjp
+from longlag.flow.gradient import Loss, loss_backward
+from longlag.flow.isolation import isolated
+from longlag.flow.layer.backward import Span
+from longlag.flow.layer.trajectory import Trajectory
+from longlag.flow.network.calls import Call
+from longlag.flow.network.forward import States, run_model
+from longlag.flow.scaled import joint_log10_norm
 from longlag.models.layers import Lengths
+from longlag.models.torch_cells import stock_cell
 
 
 def pascanu(
-    model: Model,
-    x: Tensor,
+    model: nn.Module,
+    x: Any,
     loss: Loss,
     lengths: Lengths = None,
     *,
@@ -34,39 +38,63 @@ def pascanu(
     the activations are held constant, so Omega moves only the weights that multiply g on its way back.
     """
     with isolated(x):
-        runs = run_layers(model, x, lengths, state, keep_states=True)
-        gradients = layer_gradients(runs, output_gradient(runs[-1], loss))
-        layers = zip(layers_of(model), runs, gradients, strict=True)
-        ratios = torch.cat(
-            [_ratios(layer.cell, run, gradient.states, x.dtype) for layer, run, gradient in layers]
+        run = run_model(model, x, lengths, state)
+        cells = {call: _own_cell(run.model, call) for call in run.record.calls}
+        weights = [weight for weight in run.model.parameters() if weight.requires_grad]
+        dtype = next(
+            (weight.real.dtype for weight in run.model.parameters() if is_differentiable(weight)), None
         )
-        if not squared:
-            # The root has no derivative at zero.
-            ratios = ratios.clamp(min=torch.finfo(ratios.dtype).tiny).sqrt()
-        return (ratios - 1).square().sum() / max(len(ratios), 1)
+        sums: dict[int, Tensor] = {}
+        errors: list[Tensor] = []
+
+        def visit(call: Call, span: Span) -> None:
+            """Take the derivative at once, since the graph of all steps of a matrix state would not fit."""
+            ratios = _ratios(cells[call], call.run, span, dtype or torch.get_default_dtype())
+            if not squared:  # the root has no derivative at zero
+                ratios = ratios.clamp(min=torch.finfo(ratios.dtype).tiny).sqrt()
+            error = (ratios - 1).square()
+            errors.append(error.detach())
+            for k, gradient in enumerate(vjp([error], [torch.ones_like(error)], weights)):
+                if gradient is not None:
+                    sums[k] = sums[k] + gradient if k in sums else gradient
+
+        loss_backward(run, loss, visit)
+        every = torch.cat(errors) if errors else torch.zeros(0, dtype=dtype)
+        # Each term is zero, and has the summed derivative as its own.
+        terms = [((weights[k] - weights[k].detach()) * sums[k].conj()).real.sum() for k in sums]
+        return sum(terms, every.sum()) / max(len(every), 1)
 
 
-def _ratios(cell: Cell, run: Trajectory, gradient: list[Scaled], dtype: torch.dtype) -> Tensor:
-    """`|g J|^2 / |g|^2` at each step that the gradient reaches, on the model's own weights."""
-    dtype = next((weight.real.dtype for weight in cell.parameters()), dtype)
+def _own_cell(model: nn.Module, call: Call) -> Cell:
+    """The cell of a call, over the weights of the model itself and not of its copy."""
+    call.run.step.require_deterministic("Pascanu's regulariser")
+    layer: Any = model.get_submodule(call.place.path)
+    if isinstance(layer, nn.RNNBase):
+        return stock_cell(layer, call.place.index, call.place.reverse)
+    return layer.cell
+
+
+def _ratios(cell: Cell, run: Trajectory, span: Span, dtype: torch.dtype) -> Tensor:
+    """`|g J|^2 / |g|^2` at each step of the span that the gradient reaches."""
+    memory = run.step.memory
+    gradient = [part for k, part in zip(run.step.parts, span.states, strict=True) if k in memory]
     norm = joint_log10_norm([part.log10_norm() for part in gradient])
     at = norm > -math.inf
     if not at.any():
         return run.x.new_zeros(0, dtype=dtype)
 
     def narrowed(part: Tensor) -> Tensor:
-        return (
-            part[at].to(dtype.to_complex() if part.is_complex() else dtype)
-            if continuous((part,))
-            else part[at]
+        narrow = (
+            dtype.to_complex() if part.is_complex() else dtype if part.is_floating_point() else part.dtype
         )
+        return part[at].to(narrow)
 
-    x, *before = leaves(tuple(map(narrowed, (run.x, *run.before))))
-    old, new = continuous(tuple(before)), continuous(tuple(cell.step(x.clone(), cloned(before))))
-    back = dense(
-        pulled_back(new, [narrowed(part.plain(norm)) for part in gradient], old, create_graph=True), old
-    )
-    _hold_constant(new, [x, *old])
+    arguments = run.x[:, span.start : span.stop], *run.states_before(range(span.start, span.stop))
+    x, *before = leaves(tuple(map(narrowed, arguments)))
+    after = cell.step(x.clone(), cloned(before))
+    old, new = [before[k] for k in memory], [after[k] for k in memory]
+    back = or_zeros(vjp(new, [narrowed(part.plain(norm)) for part in gradient], old, create_graph=True), old)
+    _hold_constant(new, [x, *differentiable(before)])
     return torch.stack([part.abs().square().reshape(len(x), -1).sum(1) for part in back]).sum(0)
 
 

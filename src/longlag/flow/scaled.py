@@ -48,6 +48,12 @@ class Scaled(NamedTuple):
     def span(self, start: int, stop: int) -> "Scaled":
         return Scaled(self.values[:, start:stop], self.exponent[:, start:stop])
 
+    def only(self, kept: Tensor) -> "Scaled":
+        """Zero vectors except where `kept`, `[batch, time]`, is true."""
+        finite = self.exponent < math.inf
+        values = self.values if finite.all() else self.values.where(rows(kept, self.values), 0)
+        return Scaled(values, self.exponent.masked_fill(~kept, -math.inf))
+
     def plain(self, exponent: Tensor | float = 0.0) -> Tensor:
         """The vectors as ordinary numbers, in units of `10 ** exponent`."""
         return self.values * rows(10 ** (self.exponent - exponent), self.values)

@@ -188,7 +188,7 @@ def _readings(name: str, run: "SavedRun", file: Path, limit: int) -> Iterator[Re
     import torch
 
     from longlag.data import Labelled
-    from longlag.flow.inputs import input_gradient
+    from longlag.flow.diagnostics.inputs import input_gradient
 
     task, model = run.task, run.model
     if not isinstance(task, Labelled) or not model.sizes.symbols:

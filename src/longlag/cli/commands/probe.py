@@ -21,7 +21,9 @@ def main(argv: list[str]) -> int:
         "--length", type=_positive, metavar="N", help="the task's length (default: as trained)"
     )
     parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="at most (default: 16)")
-    parser.add_argument("--only", metavar="NAMES", help="some of gates,lyapunov,inputs,weights")
+    parser.add_argument(
+        "--only", metavar="NAMES", help="some of gates,lyapunov,eigenvalues,rank,inputs,weights"
+    )
     parser.add_argument("-o", "--out", type=Path, metavar="DIR", help="default: a folder in RUN_DIR/probe")
     arguments = parser.parse_args(argv)
 
@@ -42,31 +44,20 @@ def main(argv: list[str]) -> int:
 def _measure(run: "SavedRun", arguments: argparse.Namespace) -> "Findings":
     import torch
 
-    from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
-    from longlag.flow.gates import CLOSED, OPEN
-    from longlag.flow.profile import lag_profile, last_scored
+    from longlag.flow.diagnostics import DIAGNOSTICS
+    from longlag.flow.diagnostics.gates import CLOSED, OPEN
+    from longlag.flow.lags import last_scored
     from longlag.report.write.probe import Findings, GateSummary
+    from longlag.training.batches import select_rows
+    from longlag.training.probing import probe
 
-    task, model = run.task.at_length(arguments.length) if arguments.length else run.task, run.model
-    batch, size = task.probe_batch(run.config["seed"]), arguments.batch_size
-    with torch.no_grad():
-        x, mask = model.embed(batch.inputs[:size]), batch.mask[:size]
-    if not all(weight.isfinite().all() for weight in model.parameters()):
+    if not all(weight.isfinite().all() for weight in run.model.parameters()):
         raise LonglagError("This checkpoint's weights are not finite. Probe an earlier one.")
-    relevant = None if batch.relevant is None else batch.relevant[:size]
-    last = last_scored(mask)
-    targets = batch.targets[torch.arange(len(x)), last][:, None]
-
-    def loss(y: torch.Tensor) -> torch.Tensor:
-        return task.loss(model.readout(y)[:, None], targets)[:, 0]
-
+    task = run.task.at_length(arguments.length) if arguments.length else run.task
+    batch = select_rows(task.probe_batch(run.config["seed"]), slice(arguments.batch_size))
     names = arguments.only.split(",") if arguments.only else DIAGNOSTICS
-    found = diagnose(names, model.stack, x, mask, loss, model.readout, relevant, task.value_channel)
-    profile = lag_profile(model.stack, x, mask, loss)
-    scalars = {
-        "gradient_flow/decay_per_step": profile.decay_per_step,
-        "gradient_flow/horizon": profile.horizon,
-    }
+    profile, scalars, found = probe(run.model, task, batch, names)
+    last, relevant = last_scored(batch.mask), batch.relevant
     gates = {
         f"{layer}.{name}": GateSummary(
             gate.values[0, : last[0] + 1].numpy(),
@@ -75,14 +66,16 @@ def _measure(run: "SavedRun", arguments: argparse.Namespace) -> "Findings":
         )
         for (layer, name), gate in found.gates.items()
     }
-    cell, task_name = run.config["cell"]["name"], run.config["task"]["name"]
+    layers = dict.fromkeys(run.config["model"].get("layers") or [run.config["cell"]["name"]])
+    cell, task_name = ", ".join(layers), run.config["task"]["name"]
     longest = int(last.max()) + 1
     return Findings(
-        title=f"{cell} on {task_name} after {run.step} steps ({len(x)} sequences, length {longest})",
+        title=f"{cell} on {task_name} after {run.step} steps ({len(last)} sequences, length {longest})",
         scalars=scalars | found.scalars,
         bands=profile.bands,
         curves=found.curves,
         gates=gates,
+        eigenvalues={layer: values[~values.isnan()].numpy() for layer, values in found.eigenvalues.items()},
         thresholds=(CLOSED, OPEN),
         sample_gradient=None if found.inputs is None else found.inputs.log10_norm[0].numpy(),
         sample_relevant=None if relevant is None else relevant[0].numpy(),

@@ -24,18 +24,24 @@ _PIXELS, _LONGEST_LINEAR = 320, 1000
 @styled()
 def heat_map(profiles: Mapping[int, np.ndarray]) -> Image.Image:
     """One run's map, from the log10 norms by lag at each probed step. Profiles may differ in length."""
+    figure = Figure((4.6, 2.6))
+    draw_heat_map(figure, profiles, 0.62, 0.12)
+    return Image.open(io.BytesIO(as_png(figure, dpi=140)))
+
+
+def draw_heat_map(figure: Figure, profiles: Mapping[int, np.ndarray], left: float, top: float) -> Axes:
+    """`heat_map` and its colour bar, placed in inches."""
     steps = sorted(profiles)
     log10 = np.full((len(steps), max(map(len, profiles.values()))), np.nan)
     for row, step in zip(log10, steps, strict=True):
         values = profiles[step]
         row[: len(values)] = values - (values[0] if np.isfinite(values[0]) else 0)
     highest = np.nanmax(log10, initial=0)
-    figure, scale = Figure((4.6, 2.6)), colour_scale(highest)
-    axes = axes_at(figure, 0.62, 0.12, 3.1, 2.0)
+    axes, scale = axes_at(figure, left, top, 3.1, 2.0), colour_scale(highest)
     draw_map(axes, np.array(steps), np.arange(log10.shape[1]), log10, scale)
     axes.set(xlabel="training step", ylabel="lag (steps back)")
-    draw_colour_bar(axes_at(figure, 3.87, 0.12, 0.1, 2.0), scale, highest)
-    return Image.open(io.BytesIO(as_png(figure, dpi=140)))
+    draw_colour_bar(axes_at(figure, left + 3.25, top, 0.1, 2.0), scale, highest)
+    return axes
 
 
 def draw_colour_bar(axes: Axes, scale: ScalarMappable, highest: float) -> None:

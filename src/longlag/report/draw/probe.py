@@ -1,13 +1,14 @@
 """The figures of `longlag probe`."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from longlag.report.draw.axes import fit_decades
 from longlag.report.draw.style import GREY, PALETTE, grid, log_y
 
 _COLOURS = PALETTE[1], PALETTE[0], *PALETTE[2:]
@@ -15,22 +16,52 @@ _MAP_COLUMNS = 1000
 
 
 def lag_profile(bands: Mapping[tuple[str, str, str], Any]) -> Figure:
-    figure, places = grid(2, 2, header=0.2 * -(-len(bands) // 12))
+    figure, places = grid(2, 2, header=0.2 * -(-len(bands) // 8))
     titles = {"unit": "From a unit vector at the output", "loss": "From the task's loss"}
     for axes, (wanted, title) in zip(places, titles.items(), strict=True):
-        chosen = {
-            f"layer {layer}, {state}": band
-            for (source, layer, state), band in bands.items()
-            if source == wanted
-        }
-        for (label, band), colour in zip(chosen.items(), itertools.cycle(_COLOURS)):
-            lags = np.arange(len(band.median))
-            axes.plot(lags, band.median, color=colour, label=label)
-            axes.fill_between(
-                lags, band.q10, band.q90, color=colour, alpha=0.18, linewidth=0, rasterized=len(lags) > 2000
+        draw_bands(axes, bands, wanted)
+        axes.set(title=title)
+    figure.legend(handles=list(places[0].lines), loc="upper center", ncols=4, fontsize=7)
+    return figure
+
+
+def draw_bands(axes: Axes, bands: Mapping[tuple[str, str, str], Any], source: str) -> None:
+    """A line for each layer and part of the state, in its band from 10% to 90%."""
+    chosen = {f"layer {key[1]}, {key[2]}": band for key, band in bands.items() if key[0] == source}
+    for (label, band), (dashes, colour) in zip(chosen.items(), _styles(), strict=False):
+        lags = np.arange(len(band.median))
+        axes.plot(lags, band.median, dashes, color=colour, label=label)
+        axes.fill_between(
+            lags, band.q10, band.q90, color=colour, alpha=0.18, linewidth=0, rasterized=len(lags) > 2000
+        )
+    axes.set(xlabel="lag", ylabel="log10 norm")
+    known = [values for band in chosen.values() if len(values := band.median[np.isfinite(band.median)])]
+    if known:
+        depths = [float(np.abs(values).max()) for values in known]
+        fit_decades([axes], depths, min(map(np.min, known)), max(map(np.max, known)))
+
+
+def _styles() -> Iterator[tuple[str, str]]:
+    return itertools.cycle(itertools.product(("-", "--", ":"), _COLOURS))
+
+
+def eigenvalues(by_layer: Mapping[str, np.ndarray]) -> Figure:
+    """Many eigenvalues coincide, so beside the complex plane a histogram shows how many lie where."""
+    figure, places = grid(2 * len(by_layer), 2)
+    circle = np.exp(1j * np.linspace(0, 2 * np.pi, 200))
+    for (layer, values), plane, counts in zip(by_layer.items(), places[::2], places[1::2], strict=True):
+        points = np.unique(values.round(3))
+        plane.plot(circle.real, circle.imag, color=GREY, linewidth=0.5)
+        plane.plot(points.real, points.imag, ".", color=_COLOURS[0], markersize=2, rasterized=True)
+        plane.set(title=f"Layer {layer}", xlabel="real part", ylabel="imaginary part")
+        plane.set_aspect("equal", adjustable="datalim")
+        reach = 1.05 * np.abs(values.real).max(initial=1)
+        if len(values):
+            weights = np.full(len(values), 1 / len(values))
+            counts.hist(
+                values.real, bins=83, range=(-reach, reach), weights=weights, log=True, color=_COLOURS[0]
             )
-        axes.set(title=title, xlabel="lag", ylabel="log10 norm")
-    figure.legend(handles=list(places[0].lines), loc="upper center", ncols=6, fontsize=7)
+        counts.set(title=f"Layer {layer}", xlabel="real part", ylabel="share of eigenvalues")
     return figure
 
 
@@ -116,7 +147,8 @@ def panels(curves: Mapping[str, Any]) -> Figure:
 
 
 def _lines(axes: Axes, title: str, curve: Any) -> None:
-    for (name, values), colour, dashes in zip(curve.lines.items(), _COLOURS, ("-", "--", ":"), strict=False):
+    styles = itertools.cycle(_COLOURS), itertools.cycle(("-", "--", ":"))
+    for (name, values), colour, dashes in zip(curve.lines.items(), *styles, strict=False):
         axes.plot(curve.x, values, dashes, color=colour, label=name)
     axes.set(title=title, xlabel=curve.x_label, ylabel=curve.y_label)
     if len(curve.lines) > 1:

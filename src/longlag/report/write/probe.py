@@ -35,6 +35,7 @@ class Findings(NamedTuple):
     bands: Mapping[tuple[str, str, str], Any]
     curves: Mapping[str, Any]
     gates: Mapping[str, GateSummary]
+    eigenvalues: Mapping[str, np.ndarray]
     thresholds: tuple[float, float]
     sample_gradient: np.ndarray | None
     sample_relevant: np.ndarray | None
@@ -102,6 +103,22 @@ def _figures(findings: Findings) -> Iterator[tuple[str, str, str, Figure]]:
             "Each exponent near zero is a direction that remembers; a positive one explodes. A gradient "
             "cannot grow at a step whose largest singular value is under 1.",
             draw.lyapunov(spectrum, findings.curves["lyapunov/jacobian_norm"]),
+        )
+    if findings.eigenvalues:
+        yield (
+            "eigenvalues",
+            "Eigenvalues of the step's Jacobian",
+            "Over a few sequences and steps. A direction with an eigenvalue near 1 keeps its value, and one "
+            "near -1 flips it, which tracking parity takes. Inside the circle it fades.",
+            draw.eigenvalues(findings.eigenvalues),
+        )
+    if rank := findings.curves.get("rank/effective"):
+        yield (
+            "rank",
+            "Effective rank of the matrix state",
+            "How many directions of the matrix are in use, as a mean over heads. It can be the length of "
+            "the matrix's shorter side at most.",
+            draw.panels({"Effective rank": rank}),
         )
     if findings.sample_gradient is not None:
         yield (

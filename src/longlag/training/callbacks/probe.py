@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
-import torch
-from torch import Tensor
 
-from longlag.flow.profile import lag_profile, last_scored
+from longlag.flow.lags import last_scored
 from longlag.runs.history import History
 from longlag.task import Batch
 from longlag.training.batches import on_device, select_rows
 from longlag.training.callbacks.probe_plan import Workload, default_batch_size, first_gap, is_probe_step
-from longlag.training.evaluate import step_losses
 from longlag.training.loggers import log_scalars
 from longlag.training.module import SequenceModule
+from longlag.training.probing import probe
 
 
 class Probe(pl.Callback):
@@ -51,38 +49,13 @@ class Probe(pl.Callback):
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             return  # the run has diverged, and is about to be ended
         batch = on_device(self._batch, self.module.device)
-        targets = batch.targets[torch.arange(len(batch.mask)), last_scored(batch.mask)].unsqueeze(1)
-        weight, bias = model.readout.weight.detach().double(), model.readout.bias.detach().double()
-        with torch.no_grad():
-            x = model.embed(batch.inputs, dropout=False)
-
-        def readout(y: Tensor) -> Tensor:
-            return torch.nn.functional.linear(y, weight, bias)
-
-        def loss(y: Tensor) -> Tensor:
-            wide = targets.double() if targets.is_floating_point() else targets
-            return step_losses(task, readout(y), wide)
-
-        profile = lag_profile(model.stack, x, batch.mask, loss)
-        scalars = {"decay_per_step": profile.decay_per_step, "horizon": profile.horizon}
-        log_scalars(trainer, {f"gradient_flow/{name}": value for name, value in scalars.items()})
+        profile, scalars, found = probe(model, task, batch, self.options.diagnostics)
+        log_scalars(
+            trainer, scalars | {f"diagnostics/{name}": value for name, value in found.scalars.items()}
+        )
         self.history.log_curves("gradient_flow", step, profile.columns())
-        if self.options.diagnostics:
-            from longlag.flow.diagnostics import diagnose
-
-            found = diagnose(
-                self.options.diagnostics,
-                model.stack,
-                x,
-                batch.mask,
-                loss,
-                readout,
-                batch.relevant,
-                task.value_channel,
-            )
-            log_scalars(trainer, {f"diagnostics/{name}": value for name, value in found.scalars.items()})
-            if found.curves:
-                self.history.log_curves("diagnostics", step, _columns(found.curves))
+        if found.curves:
+            self.history.log_curves("diagnostics", step, _columns(found.curves))
 
     @cached_property
     def _batch(self) -> Batch:

@@ -1,19 +1,19 @@
-"""The reverse sweep: the total derivative at every step of a layer, at any magnitude.
+"""Backpropagation through time for one layer: the total derivative at every step, at any magnitude.
 
 Many steps are taken at once, in units that suit each sample. The result is checked afterwards, and a span in
 which a gradient came near the limits of float64 is taken again in halves.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from longlag.flow.autograd import contiguous, differentiable
+from longlag.flow.layer.trajectory import Trajectory
 from longlag.flow.scaled import Scaled, common_exponent, rows, total
-from longlag.flow.step import contiguous, continuous
-from longlag.flow.trajectory import BLOCK, Trajectory
 
 RANGE = 240
 """Decades that a gradient may move within a span. What lies 50 more below it is still a normal float64."""
@@ -27,43 +27,78 @@ Sources = dict[int, Scaled]
 
 
 class Span(NamedTuple):
-    """For steps `start` to `stop`, the gradients at the state's differentiable parts and at the input."""
+    """For steps `start` to `stop`, the gradients at the state's differentiable parts and at the outputs."""
 
     start: int
     stop: int
     states: list[Scaled]
+    outputs: Scaled | None
+
+
+class LayerGradient(NamedTuple):
+    """For each part of the state that has a gradient: its log10 norm, `[batch, time]`, and the gradient at
+    its first value. `inputs` is the gradient at the layer's inputs. None stands for zero or for not wanted.
+    """
+
+    log10_norms: list[Tensor]
+    first: list[Scaled | None]
     inputs: Scaled | None
 
 
-def sweep(run: Trajectory, incoming: Scaled) -> Iterator[Span]:
-    """Spans from the last step to the first, given the direct gradient at the outputs.
+def layer_backward(
+    run: Trajectory,
+    at_outputs: Scaled | None,
+    at_last: Sequence[Scaled | None],
+    visit: Callable[[Span], None] | None = None,
+) -> LayerGradient:
+    """Send back the gradients at a layer's outputs and at each part of its last state, `[batch, 1, ...]`.
 
-    Blocks where the gradient is zero throughout are left out.
+    `visit` sees the gradients themselves, from the last steps to the first. It may miss steps where all are
+    zero.
     """
+    norms = [run.x.new_full(run.x.shape[:2], -math.inf) for _ in run.step.parts]
+    inputs = Scaled.zeros(run.x) if run.step.input_gradient else None
+    last = {k: gradient for k, gradient in enumerate(at_last) if gradient is not None}
+    # A gradient at the last state enters where each sample ends, so a span must end there too.
+    ends = set(run.lengths.tolist()) if last else set()
     carried: Sources = {}
-    size, parts = BLOCK, len(run.differentiable)
-    for first in reversed(run.starts):
-        stop = min(first + BLOCK, run.x.shape[1])
-        if not carried and not _nonzero({_DIRECT: incoming.span(first, stop)}):
-            continue
-        saved = run.saved(first)
-        while stop > first:
-            start = max(first, stop - size)
-            sources = carried | _nonzero({_DIRECT: incoming.span(start, stop)})
-            results = [
-                _send_back(run, saved[start - first : stop - first], start, g) for g in _groups(sources)
-            ]
-            moved = max(decades for _, decades in results)
-            if moved > RANGE and stop - start > 1:
-                size = (stop - start) // 2
-                continue
-            if moved < RANGE / 3 and stop - start == size:
-                size = min(2 * size, BLOCK)
-            found = [total(terms) for terms in zip(*(gradients for gradients, _ in results), strict=True)]
-            own = [gradient.span(1, stop - start + 1) for gradient in found]
-            yield Span(start, stop, own[:parts], own[-1] if run.input_gradient else None)
-            carried = _nonzero({k: gradient.span(0, 1) for k, gradient in enumerate(found[:parts])})
+    size, stop = run.block_size, run.x.shape[1]
+    while True:
+        if stop in ends:
+            ends.remove(stop)
+            carried = _joined(carried, last, run.lengths == stop)
+        if not stop:
+            return LayerGradient(norms, [carried.get(k) for k in range(len(norms))], inputs)
+        start = max(
+            (stop - 1) // run.block_size * run.block_size, stop - size, *(e for e in ends if e < stop)
+        )
+        direct = {} if at_outputs is None else _nonzero({_DIRECT: at_outputs.span(start, stop)})
+        if not carried and not direct:
             stop = start
+            continue
+        results = [_send_back(run, start, stop, group) for group in _groups(carried | direct)]
+        moved = max(decades for _, decades in results)
+        if moved > RANGE and stop - start > 1:
+            size = (stop - start) // 2
+            continue
+        if moved < RANGE / 3 and stop - start == size:
+            size = min(2 * size, run.block_size)
+        found = [total(terms) for terms in zip(*(gradients for gradients, _ in results), strict=True)]
+        own = [gradient.span(1, stop - start + 1) for gradient in found]
+        for norm, gradient in zip(norms, own, strict=False):
+            norm[:, start:stop] = gradient.log10_norm()
+        if inputs is not None:
+            inputs.put(start, own[-1])
+        if visit is not None:
+            visit(Span(start, stop, own[: len(norms)], direct.get(_DIRECT)))
+        carried = _nonzero({k: gradient.span(0, 1) for k, gradient in enumerate(found[: len(norms)])})
+        stop = start
+
+
+def _joined(carried: Sources, last: Sources, ending: Tensor) -> Sources:
+    """`carried`, plus `last` for the samples that are `ending`."""
+    entering = {k: gradient.only(ending[:, None]) for k, gradient in last.items()}
+    return _nonzero(carried | {k: total([g, carried[k]]) if k in carried else g for k, g in entering.items()})
 
 
 def _nonzero(sources: Sources) -> Sources:
@@ -78,17 +113,16 @@ def _groups(sources: Sources) -> list[Sources]:
     return [sources]
 
 
-def _send_back(
-    run: Trajectory, saved: Sequence[Any], start: int, sources: Sources
-) -> tuple[list[Scaled], float]:
-    """Gradients at the step before `start` and at each of `saved`, and how many decades they moved."""
+def _send_back(run: Trajectory, start: int, stop: int, sources: Sources) -> tuple[list[Scaled], float]:
+    """Gradients from the step before `start` to that before `stop`, and how many decades they moved."""
+    saved = run.saved(start, stop)
     batch, time = len(run.x), len(saved) + 1
     entering = run.x.new_full((batch, time), -math.inf)
     for gradient in sources.values():
         latest = entering[:, time - gradient.exponent.shape[1] :]
         latest.copy_(latest.maximum(gradient.exponent))
     unit = common_exponent(entering, 1)[:, None]
-    like = enumerate(continuous(run.first))
+    like = enumerate(differentiable(run.first))
     carried = contiguous(
         [sources[k].plain(unit)[:, 0] if k in sources else torch.zeros_like(p) for k, p in like]
     )
@@ -115,9 +149,9 @@ def _walk(
     carried: tuple[Tensor, ...],
     direct: list[Tensor | None],
 ) -> list[Tensor]:
-    backward, ends = run.step.backward, set(run.lengths.tolist())
+    backward, ends = run.step.functions.backward, set(run.lengths.tolist())
     states, inputs = [], []
-    with run.step.context():
+    with run.step.functions.context():
         for k in reversed(range(len(saved))):
             here, carried, at_input = backward(saved[k], carried, direct[k])
             states.append(here)
@@ -125,7 +159,7 @@ def _walk(
             if start + k in ends:
                 carried = tuple(part.masked_fill(rows(~run.live[:, start + k], part), 0) for part in carried)
     series: list[Any] = list(zip(*states, carried, strict=True))
-    if run.input_gradient:
+    if run.step.input_gradient:
         series.append([*inputs, torch.zeros_like(run.x[:, 0])])
     return [torch.stack(steps[::-1]).transpose(0, 1) for steps in series]
 

@@ -35,7 +35,7 @@ class Operation:
 
     def quickest_function(self) -> Callable[..., Any]:
         """What to call with the arguments."""
-        return DIRECT.get(self.function, self.function._op)
+        return DIRECT.get(self.function, self.function)
 
 
 def cheaper(operation: Operation) -> Operation:

@@ -13,13 +13,45 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from longlag.flow.operations import Operation, aten, cheaper, tensors, with_sums_joined
-from longlag.flow.scratch import with_scratch
+from longlag.cell import State
+from longlag.flow.autograd import cloned, differentiable
+from longlag.flow.layer.functions import Functions
+from longlag.flow.layer.operations import Operation, aten, cheaper, tensors, with_sums_joined
+from longlag.flow.layer.scratch import with_scratch
 
 _ALIASES = {aten.detach.default, aten.alias.default}
 
 
-class Tape(TorchDispatchMode):
+def replayed(reference: Functions, x: Tensor, state: State) -> Functions:
+    """A replay of what `reference` does on this example, or `reference` if it might do otherwise on another."""
+    x, state = x.clone(), cloned(state)
+    recorder = Recorder([x, *state])
+    with recorder, recorder.guard():
+        y, new, saved = reference.forward(x, state)
+    forward = list(recorder.operations)
+    recordings = []
+    for derivative, results in (
+        (reference.through_output, (y,)),
+        (reference.through_step, differentiable(new)),
+    ):
+        gradients, start = tuple(part.new_zeros(part.shape) for part in results), len(recorder.operations)
+        recorder.add_inputs(gradients)
+        with recorder:
+            found = derivative(saved, gradients)
+        recordings.append((recorder.operations[start:], gradients, found))
+    # A tensor made from outside data on the way back comes from a derivative that was written without torch.
+    imported = any(o.function is aten.lift_fresh_copy.default for o in recorder.operations[len(forward) :])
+    if imported or not recorder.replayable:
+        return reference
+    kept = tuple({id(t): t for recording in recordings for t in recorder.needed(*recording)}.values())
+    through_output, through_step = (
+        recorder.function(operations, (kept, given), found) for operations, given, found in recordings
+    )
+    step = recorder.function(forward, (x, state), (y, new, kept))
+    return Functions(step, through_output, through_step, torch.inference_mode)
+
+
+class Recorder(TorchDispatchMode):
     """The operations run while it is open. `inputs` are the tensors that will differ between replays.
 
     `replayable` turns false if the choice of operations may have depended on their values. It also depends
@@ -34,14 +66,10 @@ class Tape(TorchDispatchMode):
         self._varying = {id(tensor): tensor for tensor in inputs}
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first use would spend seconds importing the compiler
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A literal, `torch.tensor(...)`, is new at every step.
         function = aten.lift_fresh_copy.default if func is aten.lift_fresh.default else func
-        result = function._op(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
         if function in _ALIASES:
             self._aliases[id(result)] = result, self._source(args[0])
             return result
@@ -119,13 +147,13 @@ class Tape(TorchDispatchMode):
 
 
 class _Guard(TorchFunctionMode):
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.tape = tape
+        self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr"):
-            self.tape.replayable = False
+            self.recorder.replayable = False
         return func(*args, **(kwargs or {}))
 
 

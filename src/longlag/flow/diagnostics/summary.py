@@ -1,25 +1,39 @@
 """Every diagnostic of one batch, reduced to scalars and curves for a logger or a figure."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longlag.errors import unknown
-from longlag.flow.gates import Gate, gate_values, retention
+from longlag.flow.diagnostics.eigenvalues import eigenvalues
+from longlag.flow.diagnostics.gates import Gate, gate_values
+from longlag.flow.diagnostics.inputs import InputGradient, at_input, tap_input
+from longlag.flow.diagnostics.jacobian import memory_size
+from longlag.flow.diagnostics.lyapunov import spectrum
+from longlag.flow.diagnostics.rank import ranks
+from longlag.flow.diagnostics.retention import retention
+from longlag.flow.diagnostics.singular_value import largest_singular_values
+from longlag.flow.diagnostics.weights import truncation
 from longlag.flow.gradient import Loss
-from longlag.flow.inputs import InputGradient, input_gradient
-from longlag.flow.isolation import Model
-from longlag.flow.lyapunov import jacobian_norm, lyapunov_spectrum, state_size
-from longlag.flow.profile import at_step, band, by_lag, scored_prefix
-from longlag.flow.weights import truncation
+from longlag.flow.isolation import isolated
+from longlag.flow.lags import by_lag, run_scored, scored_arguments
+from longlag.flow.layer.step import NotMeasurable
+from longlag.flow.network.calls import Calls
+from longlag.flow.network.forward import run_model
+from longlag.flow.profile import band
 
 EXPONENTS = 8
 JACOBIAN_SAMPLES = 4
+MOST_STEPS = 128
+
+log = logging.getLogger(__name__)
 
 
 class Curve(NamedTuple):
@@ -33,12 +47,13 @@ class Curve(NamedTuple):
 
 @dataclass
 class Diagnosis:
-    """Keys begin with the diagnostic's name. `gates` and `inputs` are those two's results in full."""
+    """Keys begin with the diagnostic's name. `gates`, `inputs` and `eigenvalues` are results in full."""
 
     scalars: dict[str, float] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     gates: dict[tuple[str, str], Gate] = field(default_factory=dict)
     inputs: InputGradient | None = None
+    eigenvalues: dict[str, Tensor] = field(default_factory=dict)
 
     def draw(
         self, key: str, x_label: str, y_label: str, lines: dict[str, Tensor], x: range | None = None
@@ -50,8 +65,9 @@ class Diagnosis:
             self.curves[key] = Curve(x_label, y_label, medians, np.array(points))
 
 
-class _Probe(NamedTuple):
-    model: Model
+@dataclass
+class _Probe:
+    model: nn.Module
     x: Tensor
     last: Tensor
     mask: Tensor | None
@@ -60,10 +76,20 @@ class _Probe(NamedTuple):
     relevant: Tensor | None
     value_channel: int | None
 
+    @cached_property
+    def few(self) -> Calls:
+        """The run of the few samples that the costly diagnostics share."""
+        x, lengths = self.x[:JACOBIAN_SAMPLES], self.last[:JACOBIAN_SAMPLES] + 1
+        return run_model(self.model, x, lengths, taps=False).record
+
+    def steps(self, count: int) -> range:
+        """At most `count` of the steps, and at most `MOST_STEPS`."""
+        return range(0, self.x.shape[1], math.ceil(self.x.shape[1] / min(count, MOST_STEPS)))
+
 
 def diagnose(
     names: Iterable[str],
-    model: Model,
+    model: nn.Module,
     x: Tensor,
     mask: Tensor | None,
     loss: Loss,
@@ -73,6 +99,8 @@ def diagnose(
 ) -> Diagnosis:
     """Run the named ones of `DIAGNOSTICS`. `model`, `x`, `mask` and `loss` are as for `lag_profile`.
 
+    `model` is called as a `Stack` is. A diagnostic that cannot be measured for it is left out, with a note.
+
     `relevant`, `[batch, time]`, marks the input steps that matter. With it, `readout` and `value_channel`,
     the first prediction is also differentiated by that channel of the first marked step.
     """
@@ -80,13 +108,18 @@ def diagnose(
     for name in chosen:
         if name not in DIAGNOSTICS:
             raise unknown("diagnostic", name, DIAGNOSTICS)
-    x, last = scored_prefix(x, mask)
+    x, _, last = scored_arguments(model, x, mask)
+    last = torch.full((len(x),), x.shape[1] - 1, device=x.device) if last is None else last
     mask, relevant = (
         None if steps is None else steps[:, : x.shape[1]].to(x.device) for steps in (mask, relevant)
     )
-    found = Diagnosis()
+    probe, found = _Probe(model, x, last, mask, loss, readout, relevant, value_channel), Diagnosis()
     for name in chosen:
-        _DIAGNOSTICS[name](_Probe(model, x, last, mask, loss, readout, relevant, value_channel), found)
+        try:
+            with isolated(x):
+                _DIAGNOSTICS[name](probe, found)
+        except NotMeasurable as reason:
+            log.warning("The diagnostic %s is left out. %s", name, reason)
     return found
 
 
@@ -114,30 +147,64 @@ def _gates(probe: _Probe, found: Diagnosis) -> None:
 
 
 def _lyapunov(probe: _Probe, found: Diagnosis) -> None:
-    x, lengths = probe.x[:JACOBIAN_SAMPLES], probe.last[:JACOBIAN_SAMPLES] + 1
-    size = state_size(probe.model, x)
+    calls = probe.few.calls
+    size = sum(memory_size(call.run) for call in calls)
     count = min(EXPONENTS, size)
-    exponents = lyapunov_spectrum(probe.model, x, count, lengths)
+    exponents = spectrum(probe.few, count)
     found.draw("lyapunov/spectrum", "rank", "ln per step", {"exponent": exponents}, range(1, count + 1))
-    # The cost of a singular value grows with the cube of the size, so a larger state gets fewer steps.
-    every = math.ceil(x.shape[1] / min(128, max(8, 2**30 // size**3)))
-    norms = jacobian_norm(probe.model, x, lengths, every)
-    lines = {"largest singular value": norms}
-    found.draw("lyapunov/jacobian_norm", "step", "singular value", lines, range(0, x.shape[1], every))
+    # A larger state gets fewer steps, and so do layers that are joined by more than handing on outputs.
+    direct = all(call.x is None or len(call.x.nodes) == 1 for call in calls)
+    steps = probe.steps(max(8, 2**30 // size**3) if direct else 8)
+    norms = largest_singular_values(probe.few, steps.step)
+    found.draw("lyapunov/jacobian_norm", "step", "singular value", {"largest singular value": norms}, steps)
     found.scalars["lyapunov/largest"] = float(exponents[:, 0].nanmedian())
     found.scalars["lyapunov/jacobian_norm"] = float(norms.nanmedian())
 
 
+def _eigenvalues(probe: _Probe, found: Diagnosis) -> None:
+    size = max((memory_size(call.run) for call in probe.few.calls), default=1)
+    steps = probe.steps(max(4, 2**18 // size**2))
+    found.eigenvalues.update(eigenvalues(probe.few, steps.step))
+    radii = {layer: values[..., 0].abs() for layer, values in found.eigenvalues.items()}
+    found.draw("eigenvalues/radius", "step", "largest magnitude", radii, steps)
+    for layer, values in found.eigenvalues.items():
+        known = values[~values.isnan()]
+        found.scalars[f"eigenvalues/{layer}/radius"] = float(radii[layer].nanmedian())
+        found.scalars[f"eigenvalues/{layer}/smallest_real"] = (
+            float(known.real.min()) if len(known) else math.nan
+        )
+
+
+def _rank(probe: _Probe, found: Diagnosis) -> None:
+    steps = probe.steps(MOST_STEPS)
+    every, lines = ranks(probe.few, steps.step), {}
+    for call in probe.few.calls:
+        # A cell's other parts with two axes are such things as a convolution's window or a vector by head.
+        name, _ = max(zip(call.run.cell.state_names, call.run.first, strict=True), key=lambda p: p[1].numel())
+        if (rank := every.get((call.name, name))) is not None:
+            line = lines[f"{call.name}.{name}"] = rank.reshape(*rank.shape[:2], -1).mean(2)
+            at_end = line[torch.arange(len(line)), (call.run.lengths - 1) // steps.step]
+            found.scalars[f"rank/{call.name}.{name}"] = float(at_end.nanmedian())
+    found.draw("rank/effective", "step", "effective rank", lines, steps)
+
+
 def _inputs(probe: _Probe, found: Diagnosis) -> None:
-    model, x, last, _, loss, readout, relevant, channel = probe
-    gradient = found.inputs = input_gradient(model, x, at_step(loss, last), last + 1)
+    x, last, readout, relevant, channel = (
+        probe.x,
+        probe.last,
+        probe.readout,
+        probe.relevant,
+        probe.value_channel,
+    )
+    scored = run_scored(probe.model, x, probe.mask, before=tap_input)
+    gradient = found.inputs = at_input(scored.run, scored.backward(probe.loss))
     found.draw("inputs/gradient", "lag", "log10 norm", {"dL/dx": by_lag(gradient.log10_norm, last)})
     if relevant is None:
         return
     found.scalars["inputs/relevant_share"] = float(gradient.share(relevant).nanmean())
     found.scalars["inputs/relevant_share_by_chance"] = float((relevant.sum(1) / (last + 1)).mean())
     if readout is not None and channel is not None:
-        values = input_gradient(model, x, at_step(lambda y: readout(y)[:, 0], last), last + 1).values
+        values = at_input(scored.run, scored.backward(lambda y: readout(y)[:, 0])).values
         first = values[torch.arange(len(x), device=x.device), relevant.int().argmax(1), channel]
         found.scalars["inputs/first_value_derivative"] = float(first[relevant.any(1)].mean())
 
@@ -151,5 +218,12 @@ def _weights(probe: _Probe, found: Diagnosis) -> None:
     )
 
 
-_DIAGNOSTICS = {"gates": _gates, "lyapunov": _lyapunov, "inputs": _inputs, "weights": _weights}
+_DIAGNOSTICS = {
+    "gates": _gates,
+    "lyapunov": _lyapunov,
+    "eigenvalues": _eigenvalues,
+    "rank": _rank,
+    "inputs": _inputs,
+    "weights": _weights,
+}
 DIAGNOSTICS = tuple(_DIAGNOSTICS)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longlag.flow.operations import DIRECT, Operation, aten, count_readers
+from longlag.flow.layer.operations import DIRECT, Operation, aten, count_readers
 
 # For each operator that can write to a given tensor: the overload that does, and its keyword.
 _WRITING = {
@@ -52,4 +52,8 @@ def _fits(part: Tensor, whole: Tensor, movable: set[int]) -> bool:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return (
+        tensor.untyped_storage().data_ptr()
+        if tensor.layout == torch.strided and tensor.numel()
+        else id(tensor)
+    )
