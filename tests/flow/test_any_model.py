@@ -91,7 +91,7 @@ def test_a_layer_of_torchs_with_any_options_and_input(seed):
 
 
 class Residual(nn.Module):
-    """Tokens to classes, through skips, norms, both layouts, a packed batch and a layer that is used twice."""
+    """Tokens to classes, through skips, norms, both layouts, a packed batch and a layer used twice."""
 
     def __init__(self):
         super().__init__()

@@ -44,10 +44,10 @@ def gradient_flow(
 ) -> GradientFlow:
     """The norm of the total derivative of each sample's loss by each part of the state, at every step.
 
-    `model` is any module that holds torch's recurrent layers or longlag's. `x` is its input, or a tuple of its
-    arguments. `loss` maps its output to `[batch]`; of a `Recurrent` or a `Stack`, that is the outputs alone,
-    `[batch, time, output]`. The probe runs on a float64 copy in evaluation mode, and leaves the model and the
-    random streams as they were.
+    `model` is any module that holds torch's recurrent layers or longlag's. `x` is its input, or a tuple of
+    its arguments. `loss` maps its output to `[batch]`; of a `Recurrent` or a `Stack`, that is the outputs
+    alone, `[batch, time, output]`. The probe runs on a float64 copy in evaluation mode, and leaves the model
+    and the random streams as they were.
     """
     with isolated(x):
         run = run_model(model, x, lengths, state)

@@ -1,7 +1,7 @@
 """Runs the layers and directions of one of torch's recurrent layers through the engine."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import torch
@@ -13,6 +13,9 @@ from longlag.models.layers import Engine, Recurrent
 from longlag.models.torch_cells import TorchCell, cell_over
 from longlag.nn.inputs import DenseInput, PackedInput
 
+RunCell = Callable[[int, Sequence[Tensor], Tensor, State, Tensor | None], tuple[Tensor, State]]
+"""From a cell's index in `all_weights`, its weights, input, first state and lengths, to its results."""
+
 # The engine traces each cell object once, so cells are kept. They are kept here, without weights, and not in
 # the layer, which can then be copied, pickled, moved and called from several threads as torch's can.
 _idle: defaultdict[Hashable, list[Recurrent]] = defaultdict(list)
@@ -20,6 +23,13 @@ _idle: defaultdict[Hashable, list[Recurrent]] = defaultdict(list)
 
 def run_layers(
     layer: nn.RNNBase, weights: Sequence[Tensor], input: Any, first: State, engine: Engine
+) -> tuple[Any, State]:
+    """`run_cells` on the engine."""
+    return run_cells(layer, weights, input, first, lambda _, *rest: _run_cell(layer.mode, engine, *rest))
+
+
+def run_cells(
+    layer: nn.RNNBase, weights: Sequence[Tensor], input: Any, first: State, run_cell: RunCell
 ) -> tuple[Any, State]:
     """The top layer's output and the last state, as torch lays them out. An empty `first` means zeros."""
     given = PackedInput(input) if isinstance(input, PackedSequence) else DenseInput(input, layer.batch_first)
@@ -35,7 +45,7 @@ def run_layers(
             index = depth * directions + reverse
             own = weights[index * count : (index + 1) * count]
             x, state = given.to_batch(data, reverse), tuple(part[index] for part in first)
-            y, state = _run_cell(layer.mode, own, engine, x, state, given.lengths)
+            y, state = run_cell(index, own, x, state, given.lengths)
             outputs.append(given.from_batch(y, reverse))
             last.append(state)
         data = torch.cat(outputs, -1) if layer.bidirectional else outputs[0]
@@ -43,7 +53,7 @@ def run_layers(
 
 
 def _run_cell(
-    mode: str, weights: Sequence[Tensor], engine: Engine, x: Tensor, state: State, lengths: Tensor | None
+    mode: str, engine: Engine, weights: Sequence[Tensor], x: Tensor, state: State, lengths: Tensor | None
 ) -> tuple[Tensor, State]:
     # A frozen or a tied layer needs a trace of its own, so it must not take turns with others on one cell.
     places = list(map(id, weights))

@@ -15,7 +15,7 @@ from longlag.flow.network.forward import run_model
 from longlag.models.layers import Lengths
 
 DENSE = 128
-"""Up to this size of state the Jacobian is written out. Beyond it, Lanczos' method needs only its products."""
+"""Up to this size of state the Jacobian is written out. Beyond it, Lanczos' method uses its products."""
 
 ITERATIONS, TOLERANCE = 400, 1e-12
 

@@ -23,7 +23,7 @@ _ALIASES = {aten.detach.default, aten.alias.default}
 
 
 def replayed(reference: Functions, x: Tensor, state: State) -> Functions:
-    """A replay of what `reference` does on this example, or `reference` if it might do otherwise on another."""
+    """A replay of what `reference` does on this example, or `reference` if it may differ on another."""
     x, state = x.clone(), cloned(state)
     recorder = Recorder([x, *state])
     with recorder, recorder.guard():

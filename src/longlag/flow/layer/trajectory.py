@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 
 class Trajectory:
-    """A run over `x`, `[batch, time, input]`, from the state `first`, to the outputs `y` and the state `last`.
+    """A run over `x`, `[batch, time, input]`, from the state `first`, to the outputs `y` and `last`.
 
     Samples are independent and the weights are constant, so a finished sample simply runs on over zeros. The
     backward pass cuts its gradient once, where it ends, which is far cheaper than masking every step.

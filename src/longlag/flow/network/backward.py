@@ -34,9 +34,7 @@ class Backward:
 def backward(record: Calls, output: Link | None, gradient: Scaled, visit: Visit | None = None) -> Backward:
     """Send back `gradient`, which is at the tensor that `output` stands for."""
     if output is None:
-        raise LonglagError(
-            "The loss has no gradient by the recurrent layers. Compute it from their outputs without detaching."
-        )
+        raise LonglagError("The loss has no gradient by the recurrent layers. Do not detach their outputs.")
     gradients, first_tap = Gradients(), None
     gradients.send(output, gradient)
     pieces: list[tuple[tuple[str, str], Tensor]] = []

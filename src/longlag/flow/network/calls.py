@@ -59,7 +59,7 @@ class Call:
     last: list[Cut]
 
     def in_time_order(self, values: Tensor) -> Tensor:
-        """`values`, `[batch, time, ...]`, from the order of the cell's steps to that of the input, or back."""
+        """`values`, `[batch, time, ...]`, from the order of the cell's steps to that of the input."""
         return reverse(values, self.run.lengths) if self.place.reverse else values
 
 

@@ -26,7 +26,7 @@ TORCH = *REPLACEMENTS, *REPLACEMENTS.values()
 
 @dataclass(frozen=True)
 class ModelRun:
-    """One forward pass of `copy`, the float64 twin of `model`. Of longlag's layers, `output` is the outputs."""
+    """One forward pass of `copy`, `model` in float64. Of longlag's layers, `output` omits the state."""
 
     model: nn.Module
     copy: nn.Module

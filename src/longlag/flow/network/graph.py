@@ -19,7 +19,7 @@ BAND = 200
 """Decades in a band. Its values are sent as 1e-100 to 1e100, far from both limits of float64."""
 
 DEEP = 256
-"""More operations than this between two layers may be a recurrence of the model's own, which can underflow."""
+"""More operations than this between two layers may be the model's own recurrence, which can underflow."""
 
 TINY = -290
 """log10 of a value that is about to underflow."""

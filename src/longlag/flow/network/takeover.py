@@ -1,11 +1,10 @@
 """Makes the recurrent layers of a model's copy report to the probe, while all else in it runs as written."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -16,8 +15,9 @@ from longlag.flow.precision import mapped, widened, without_promotion
 from longlag.models.layers import Lengths, Recurrent, Stack
 from longlag.models.network import Network
 from longlag.models.torch_cells import cell_over
-from longlag.nn.inputs import DenseInput, PackedInput, checked_call
+from longlag.nn.inputs import checked_call
 from longlag.nn.layers import REPLACEMENTS
+from longlag.nn.run import run_cells
 
 _BASES = {Recurrent, *REPLACEMENTS, *REPLACEMENTS.values()}
 
@@ -94,36 +94,26 @@ def _run_torch(
     hx: Any = None,
 ) -> Any:
     input, hx = mapped(lambda value: widened(value) if isinstance(value, Tensor) else value, (input, hx))
-    packed = isinstance(input, PackedSequence)
     if (call := checked_call(layer, input, hx)) is None or not call[0].is_floating_point():
         state = "" if hx is None else f" with {describe(hx)} as its state"
         raise LonglagError(f"{layer} cannot take {describe(input)}{state}.")
-    first = call[3]
-    given = PackedInput(input) if packed else DenseInput(input, layer.batch_first)
     # A packed batch is sorted by length, and results are wanted in the caller's order.
+    packed = isinstance(input, PackedSequence)
     unsort, sort = (input.unsorted_indices, input.sorted_indices) if packed else (None, None)
-    lengths = None if given.lengths is None else _rows(given.lengths.to(input.data.device), unsort)
-    first, data, last, weights = given.first_state(first), given.data, [], layer.all_weights
-    for depth in range(layer.num_layers):
-        if depth and layer.training:  # only in a model that overrides `train`
-            data = nn.functional.dropout(data.contiguous(), layer.dropout)
-        outputs = []
-        for reverse in (False, True)[: 1 + layer.bidirectional]:
-            own = weights[len(last)]
-            if (key := tuple(map(id, own))) not in cells:
-                cells[key] = cell_over(layer.mode, own).eval()
-            label = f"{name}.{depth}".lstrip(".") + "_reverse" * reverse
-            x = _rows(given.to_batch(data, reverse), unsort)
-            state = tuple(_rows(part[len(last)], unsort) for part in first) or cells[key].initial_state(
-                len(x)
-            )
-            y, state = calls.run(
-                Place(label, path, reverse, depth), cells[key], x, state, lengths, bool(first)
-            )
-            outputs.append(given.from_batch(_rows(y, sort), reverse))
-            last.append([_rows(part, sort) for part in state])
-        data = torch.cat(outputs, -1) if layer.bidirectional else outputs[0]
-    output, state = given.results(data, tuple(map(torch.stack, zip(*last, strict=True))))
+
+    def run_cell(
+        index: int, weights: Sequence[Tensor], x: Tensor, state: State, lengths: Tensor | None
+    ) -> tuple[Tensor, State]:
+        if (key := tuple(map(id, weights))) not in cells:
+            cells[key] = cell_over(layer.mode, weights).eval()
+        depth, reverse = divmod(index, 1 + layer.bidirectional)
+        place = Place(f"{name}.{depth}".lstrip(".") + "_reverse" * reverse, path, bool(reverse), depth)
+        first = tuple(_rows(part, unsort) for part in state) or cells[key].initial_state(len(x))
+        lengths = None if lengths is None else _rows(lengths.to(x.device), unsort)
+        y, last = calls.run(place, cells[key], _rows(x, unsort), first, lengths, bool(state))
+        return _rows(y, sort), tuple(_rows(part, sort) for part in last)
+
+    output, state = run_cells(layer, list(chain(*layer.all_weights)), input, call[3], run_cell)
     return output, state if layer.mode == "LSTM" else state[0]
 
 
