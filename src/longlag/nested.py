@@ -1,5 +1,6 @@
 """Values inside nested tuples, lists and dicts. torch's own functions for this are private."""
 
+import copy
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,10 @@ def leaves(nested: Any) -> list[Any]:
 def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     """The same containers, with `function` applied to each leaf."""
     if isinstance(nested, dict):
-        return {key: map_leaves(function, item) for key, item in nested.items()}
+        mapped = copy.copy(nested)  # which keeps a subclass, such as one with keys as attributes
+        for key, item in nested.items():
+            mapped[key] = map_leaves(function, item)
+        return mapped
     if isinstance(nested, tuple | list | deque):
         items = [map_leaves(function, item) for item in nested]
         return type(nested)(*items) if hasattr(nested, "_fields") else type(nested)(items)

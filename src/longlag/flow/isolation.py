@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longlag.flow.precision import contents, widened
+from longlag.flow.precision import widened
+from longlag.nested import leaves
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -56,7 +57,7 @@ def other_streams(module: nn.Module | None = None) -> list[Stream]:
 def isolated(inputs: Any) -> Iterator[None]:
     """Autograd on and autocast off, whatever the caller set; random streams are put back afterwards."""
     device = next(
-        (value.device for value in contents(inputs) if isinstance(value, Tensor)), torch.device("cpu")
+        (value.device for value in leaves(inputs) if isinstance(value, Tensor)), torch.device("cpu")
     )
     states = [(stream, stream.get()) for stream in (*torch_streams(device), *other_streams())]
     try:
@@ -90,7 +91,7 @@ def _held(module: nn.Module) -> list[Any]:
     """What the attributes of the module and its submodules hold, also inside lists and dictionaries."""
     values = (value for part in module.modules() for value in vars(part).values())
     # Most are empty tables of hooks, which take long to flatten.
-    return contents([value for value in values if not isinstance(value, dict) or value])
+    return leaves([value for value in values if not isinstance(value, dict) or value])
 
 
 def _copied(module: Module, held: list[Any], copies: dict[int, Any]) -> Module:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
+from longlag.nested import map_leaves
+
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
     torch.complex64: torch.complex128,
@@ -19,26 +21,6 @@ def widened(tensor: Tensor) -> Tensor:
     if tensor.is_inference():
         tensor = tensor.clone()
     return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value`, with `function` applied to all that its nested tuples, lists and dictionaries hold."""
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(mapped(function, item) for item in value))
-    if type(value) in (tuple, list):
-        return type(value)([mapped(function, item) for item in value])
-    if isinstance(value, dict):
-        return {key: mapped(function, item) for key, item in value.items()}
-    return function(value)
-
-
-def contents(value: Any) -> list[Any]:
-    """All that nested tuples, lists and dictionaries hold."""
-    if not isinstance(value, tuple | list | dict):
-        return [value]
-    return [
-        leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in contents(item)
-    ]
 
 
 class Promoting(TorchFunctionMode):
@@ -58,7 +40,7 @@ class Promoting(TorchFunctionMode):
             return func(*args)
         # What is written to must stay the caller's own tensor.
         written = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))
-        rest, kwargs = mapped(self._promoted, (args[written:], kwargs or {}))
+        rest, kwargs = map_leaves(self._promoted, (args[written:], kwargs or {}))
         self.needed |= name in _CASTS
         result = _CASTS.get(name, func)(*args[:written], *rest, **kwargs)
         if written or not isinstance(result, Tensor) or result.dtype not in _WIDER:

@@ -14,9 +14,10 @@ from longlag.errors import LonglagError
 from longlag.flow.isolation import frozen_copy
 from longlag.flow.network.calls import Calls
 from longlag.flow.network.takeover import take_over
-from longlag.flow.precision import Promoting, mapped, widened
+from longlag.flow.precision import Promoting, widened
 from longlag.models.layers import Lengths, Recurrent, Stack
 from longlag.models.network import Network
+from longlag.nested import map_leaves
 from longlag.nn.layers import REPLACEMENTS
 
 States = State | Sequence[State | None] | Tensor | None
@@ -52,11 +53,11 @@ def run_model(
     model = unwrapped(model)
     copy, record = frozen_copy(model), Calls()
     entered = take_over(copy, record, prefix, taps)
-    args, state, keywords = mapped(_constant, (x if type(x) is tuple else (x,), state, keywords or {}))
+    args, state, keywords = map_leaves(_constant, (x if type(x) is tuple else (x,), state, keywords or {}))
     if before is not None:
         args = before(copy, record, args)
     with torch.compiler.set_stance("force_eager"), Promoting():
-        output = _called(model, copy, args, keywords, mapped(_constant, lengths), state)
+        output = _called(model, copy, args, keywords, map_leaves(_constant, lengths), state)
     if missed := entered - {call.place.path for call in record.calls}:
         layer = model.get_submodule(min(missed))
         raise LonglagError(

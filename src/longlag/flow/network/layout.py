@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from longlag.errors import LonglagError
 from longlag.flow.network.forward import OWN, TORCH, ModelRun
-from longlag.flow.precision import contents
 from longlag.models.bidirectional import reverse
+from longlag.nested import leaves
 
 
 def output_steps(run: ModelRun, lengths: Tensor, time: int) -> tuple[Tensor, bool]:
@@ -27,7 +27,7 @@ def output_steps(run: ModelRun, lengths: Tensor, time: int) -> tuple[Tensor, boo
     elif type(model) in TORCH:
         y = y[None] if y.dim() == 2 else y if model.batch_first else y.transpose(0, 1)
     else:
-        y = next((value for value in contents(y) if isinstance(value, Tensor)), None)
+        y = next((value for value in leaves(y) if isinstance(value, Tensor)), None)
         if y is None:
             raise LonglagError(f"The output of {type(model).__name__} holds no tensor.")
         for view in _views(y, batch, time):

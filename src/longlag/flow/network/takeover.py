@@ -11,10 +11,11 @@ from torch.nn.utils.rnn import PackedSequence
 from longlag.cell import Cell, State, describe
 from longlag.errors import LonglagError
 from longlag.flow.network.calls import Calls, Place
-from longlag.flow.precision import mapped, widened, without_promotion
+from longlag.flow.precision import widened, without_promotion
 from longlag.models.layers import Lengths, Recurrent, Stack
 from longlag.models.network import Network
 from longlag.models.torch_cells import cell_over
+from longlag.nested import map_leaves
 from longlag.nn.inputs import checked_call
 from longlag.nn.layers import REPLACEMENTS
 from longlag.nn.run import run_cells
@@ -93,7 +94,7 @@ def _run_torch(
     input: Any,
     hx: Any = None,
 ) -> Any:
-    input, hx = mapped(lambda value: widened(value) if isinstance(value, Tensor) else value, (input, hx))
+    input, hx = map_leaves(lambda value: widened(value) if isinstance(value, Tensor) else value, (input, hx))
     if (call := checked_call(layer, input, hx)) is None or not call[0].is_floating_point():
         state = "" if hx is None else f" with {describe(hx)} as its state"
         raise LonglagError(f"{layer} cannot take {describe(input)}{state}.")
