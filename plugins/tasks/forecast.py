@@ -17,12 +17,13 @@ from longlag.task import SPLITS
 class Forecast(Regression, Stored):
     """Forecast the column `target`, `horizon` rows ahead, from the last `length` rows of it and `features`.
 
-    Rows are ordered by date, and the latest are held out. No window crosses from one `series` to the next,
-    and a row whose target is missing is not scored.
-    A step gives each column's value and its change
+    Rows are ordered by date, and the latest are held out. A step gives each column's value and its change
     from the row before. The target's values and the answer count from its last value, so a trend does not
     carry them out of the training range, and an output of zero is the baseline. The loss is 1 for that
-    baseline on the training split; `mae` is in the target's own units.
+    baseline on the training split; `mae` is in the target's own units. A missing target is not scored.
+
+    No window crosses two `series`. Each is divided by its usual change, so that small ones count as much as
+    large ones; a second column of the targets then holds that size.
     """
 
     output_size = 1
@@ -61,31 +62,18 @@ class Forecast(Regression, Stored):
     def table(self) -> "data.TimeSeries":
         return self.read(self.source)
 
-    @property
-    def values(self) -> np.ndarray:
-        """The target and the features, series by series in order of time, `[rows, columns]`."""
-        return self.table.values
-
     @cached_property
     def _split_of_row(self) -> np.ndarray:
-        """0, 1 or 2. All series are cut at the same dates, so that none shows the future of another."""
-        table, size = self.table, len(self.values)
-        sizes = np.diff(table.starts, append=size)
-        when = table.times
-        if when is None or len(sizes) == 1:
-            when = (_rows_before(table) + 1) / sizes.repeat(sizes)
-        test = size - max(1, round(size * self.shares["test"]))
-        val = test - max(1, round(size * self.shares["val"]))
-        return np.searchsorted(np.sort(when)[[max(val, 0), test]], when, "right")
+        return self.table.splits(self.shares["val"], self.shares["test"])
 
     @cached_property
     def rows(self) -> dict[Split, np.ndarray]:
         """The rows that each split forecasts. A window may reach back into the split before."""
-        scored = self.table.known & (_rows_before(self.table) >= self.length + self.horizon - 1)
+        scored = self.table.known & (self.table.rows_before() >= self.length + self.horizon - 1)
         rows = {split: np.flatnonzero(scored & (self._split_of_row == i)) for i, split in enumerate(SPLITS)}
         count = len(self.table.starts)
         if not len(rows["train"]):
-            longest = _rows_before(self.table)[self._split_of_row == 0].max(initial=-1) + 1
+            longest = self.table.rows_before()[self._split_of_row == 0].max(initial=-1) + 1
             raise LonglagError(
                 f"{self.source} has {len(scored)} rows{f' in {count} series' * (count > 1)}, "
                 f"{f'at most {longest} of each' if count > 1 else f'{longest} of them'} for training: too "
@@ -95,40 +83,53 @@ class Forecast(Regression, Stored):
             raise LonglagError(
                 f"{self.source} has no known target in its {split} split. Raise task.{split}_share."
             )
-        if short := np.flatnonzero(~np.logical_or.reduceat(scored, self.table.starts)).tolist():
-            data.note(
-                f"{self.source}, series {self.table.names[short[0]]!r}", "too short for a window", len(short)
-            )
+        _note_short(self.source, self.table, scored)
         return rows
 
     def fit(self) -> dict[str, Any]:
         _ = self.rows  # refuses a table that is too short
-        train, before = self._split_of_row == 0, _rows_before(self.table)
-        later = np.flatnonzero(train & self.table.known & (before >= self.horizon))
-        unit = np.sqrt(np.mean((self.values[later, 0] - self.values[later - self.horizon, 0]) ** 2))
-        return {
-            "level": Scale.of([self.values[train]])._asdict(),
-            "change": Scale.of([_differences(self.table)[train & (before > 0)]])._asdict(),
+        table, train, before = self.table, self._split_of_row == 0, self.table.rows_before()
+        fitted: dict[str, Any] = {
+            "target": table.target_column,
+            "series": table.series_columns,
+            "decimal": table.decimal,
+        }
+        if len(table.starts) > 1:
+            # A series' first window is never scored, so it may set the size of one that starts late.
+            sizes = table.sizes(train | (before < self.length))
+            sizes[sizes == 0] = np.median(sizes[sizes > 0]) if sizes.any() else 1
+            table, fitted["sizes"] = (
+                table.in_units(sizes),
+                dict(zip(table.names, sizes.tolist(), strict=True)),
+            )
+        later = np.flatnonzero(train & table.known & (before >= self.horizon))
+        unit = np.sqrt(np.mean((table.values[later, 0] - table.values[later - self.horizon, 0]) ** 2))
+        return fitted | {
+            "level": Scale.of([table.values[train]])._asdict(),
+            "change": Scale.of([table.changes()[train & (before > 0)]])._asdict(),
             "unit": float(unit) or 1.0,
-            "target": self.table.target_column,
-            "series": self.table.series_columns,
-            "decimal": self.table.decimal,
         }
 
     def fingerprint(self) -> str:
-        layout = self.table.starts[1:], np.flatnonzero(~self.table.known)
-        return hashlib.sha256(b"".join(part.tobytes() for part in (self.values, *layout))).hexdigest()
+        parts = self.table.values, self.table.starts[1:], np.flatnonzero(~self.table.known)
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
-    @cached_property
-    def _unit(self) -> float:
-        return self.fitted["unit"]
-
-    def _encode(self, table: "data.TimeSeries") -> np.ndarray:
+    def _encode(self, table: "data.TimeSeries") -> tuple[np.ndarray, np.ndarray]:
+        """Each row's inputs, and what an output of 1 is there in the target's own units."""
+        sizes = np.ones(len(table.starts))
+        if trained := self.fitted.get("sizes"):
+            sizes = np.array([trained.get(name, 0.0) for name in table.names or [None]])
+            if new := int((sizes == 0).sum()):
+                data.note("A series that training did not name", "its first window gives its scale", new)
+                own = table.sizes(table.rows_before() <= self.length)
+                sizes = np.where(sizes > 0, sizes, np.where(own > 0, own, np.median([*trained.values()])))
+            table = table.in_units(sizes)
         level, change = Scale(**self.fitted["level"]), Scale(**self.fitted["change"])
-        return np.hstack([level.apply(table.values), change.apply(_differences(table))])
+        steps = np.hstack([level.apply(table.values), change.apply(table.changes())])
+        return steps, self.fitted["unit"] * table.by_row(sizes)
 
     @cached_property
-    def _steps(self) -> np.ndarray:
+    def _encoded(self) -> tuple[np.ndarray, np.ndarray]:
         return self._encode(self.table)
 
     def _windows(self, steps: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -136,8 +137,15 @@ class Forecast(Regression, Stored):
         windows[..., 0] -= steps[ends, :1]
         return windows
 
-    def _changes(self, rows: np.ndarray) -> np.ndarray:
-        return (self.values[rows, :1] - self.values[rows - self.horizon, :1]) / self._unit
+    def _targets(self, rows: np.ndarray) -> np.ndarray:
+        values, units = self.table.values[:, 0], self._encoded[1][rows]
+        changes = (values[rows] - values[rows - self.horizon]) / units
+        return np.stack([changes, units][: 1 + ("sizes" in self.fitted)], 1)
+
+    def _errors(self, outputs: Any, targets: Any) -> Any:
+        """Absolute errors in the target's own units, from arrays or tensors with a row for each window."""
+        units = targets[:, 1:] if "sizes" in self.fitted else self.fitted["unit"]
+        return abs(outputs - targets[:, :1]) * units
 
     def batch(self, split: Split, seed: int, step: int) -> Batch:
         rows = self.rows[split]
@@ -150,7 +158,9 @@ class Forecast(Regression, Stored):
         return map(self._batch, self.in_batches(rows[self.spread(len(rows), count * self.batch_size)]))
 
     def _batch(self, rows: np.ndarray) -> Batch:
-        return Batch.at_end(self._windows(self._steps, rows - self.horizon), np.float32(self._changes(rows)))
+        return Batch.at_end(
+            self._windows(self._encoded[0], rows - self.horizon), np.float32(self._targets(rows))
+        )
 
     def evaluation_batches(self, split: Split) -> int:
         return -(-len(self.rows[split]) // self.batch_size)
@@ -158,52 +168,50 @@ class Forecast(Regression, Stored):
     def epoch_batches(self) -> int:
         return self.evaluation_batches("train")
 
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().loss(outputs, targets[..., :1])
+
     def scores(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"mae": super().scores(outputs, batch)["mae"] * self._unit}
+        return {"mae": self._errors(outputs[batch.mask], batch.targets[batch.mask])}
 
     def baseline(self) -> float:
-        return float(np.square(self._changes(self.rows["test"])).mean())
+        return self._last_value(self._targets(self.rows["test"]))["loss"]
 
     def baseline_metrics(self) -> dict[str, float]:
-        return {"mae": float(np.abs(self._changes(self.rows["test"])).mean() * self._unit)}
+        return {"mae": self._last_value(self._targets(self.rows["test"]))["mae"]}
 
     def baseline_on(self, batches: Iterable[Batch]) -> dict[str, float]:
-        changes = torch.cat([batch.targets[:, -1] for batch in batches]).double()
-        return {"loss": changes.square().mean().item(), "mae": changes.abs().mean().item() * self._unit}
+        return self._last_value(np.concatenate([batch.targets[:, -1].double() for batch in batches]))
+
+    def _last_value(self, targets: np.ndarray) -> dict[str, float]:
+        return {"loss": float(np.square(targets[:, 0]).mean()), "mae": float(self._errors(0, targets).mean())}
 
     def predict(self, model: Forward, path: Path) -> dict[str, list[Any]]:
         """The forecast made at each row that ends a full window. The last ones lie beyond the table."""
         table = self.read(path, **self._as_in_training())
         # A window's first step holds the change from the row before it, so that row is needed too.
-        before, stops = _rows_before(table), [*table.starts[1:], len(table.values)]
+        before = table.rows_before()
         ends = np.flatnonzero(before >= self.length)
         if not len(ends):
             raise LonglagError(
                 f"{path} has {before.max() + 1} rows{' in its longest series' * bool(table.names)}, and a "
                 f"forecast needs the last {self.length + 1}: one more than task.length, for the first change."
             )
-        if short := np.flatnonzero(stops - table.starts <= self.length).tolist():
-            data.note(f"{path}, series {table.names[short[0]]!r}", "too short for a forecast", len(short))
-        if (
-            "series" not in self.fitted and len(table.starts) == 1
-        ):  # a run of 0.1.0 gives the rows that it gave
+        _note_short(path, table, before >= self.length)
+        # A run of 0.1.0 gives all the rows that it gave.
+        if "series" not in self.fitted and len(table.starts) == 1:
             ends = np.concatenate([[self.length - 1], ends])
             data.note(path, "the first forecast lacks the row before its window, and so is less exact")
-        steps = self._encode(table)
+        steps, units = self._encode(table)
         parts = (torch.from_numpy(self._windows(steps, part)) for part in self.in_batches(ends))
         changes = np.concatenate([model(part, None)[:, -1, 0].numpy().astype(float) for part in parts])
-        dates, actual = [], np.full(len(before), None)
-        for start, stop in zip(table.starts, stops, strict=True):
-            times = None if table.times is None else table.times[start:stop]
-            dates += data.dates_ahead(times, table.written[start:stop], self.horizon)
-        later = np.flatnonzero(table.known & (before >= self.horizon))
-        actual[later - self.horizon] = table.values[later, 0]
-        series = np.searchsorted(table.starts, ends, "right") - 1
-        return ({"series": [table.names[i] for i in series]} if table.names else {}) | {
+        dates, actual = table.ahead(self.horizon)
+        names = {"series": table.by_row(np.array(table.names, object))[ends].tolist()} if table.names else {}
+        return names | {
             "made_at": [table.written[end] for end in ends],
             "last_value": table.values[ends, 0].tolist(),
             "date": [dates[end] for end in ends],
-            "forecast": (table.values[ends, 0] + changes * self._unit).tolist(),
+            "forecast": (table.values[ends, 0] + changes * units[ends]).tolist(),
             "actual": actual[ends].tolist(),
         }
 
@@ -224,14 +232,6 @@ class Forecast(Regression, Stored):
         }
 
 
-def _rows_before(table: "data.TimeSeries") -> np.ndarray:
-    """How many rows of its own series come before each row."""
-    size = len(table.values)
-    return np.arange(size) - table.starts.repeat(np.diff(table.starts, append=size))
-
-
-def _differences(table: "data.TimeSeries") -> np.ndarray:
-    """Each value's change from the row before, which is zero at the start of a series."""
-    changes = np.diff(table.values, axis=0, prepend=table.values[:1])
-    changes[table.starts] = 0
-    return changes
+def _note_short(path: Path, table: "data.TimeSeries", used: np.ndarray) -> None:
+    if short := np.flatnonzero(~np.logical_or.reduceat(used, table.starts)).tolist():
+        data.note(f"{path}, series {table.names[short[0]]!r}", "too short for a forecast", len(short))

@@ -75,11 +75,9 @@ class GroupWords(Classification, Generated):
         return self._guess(np.zeros(self.output_size, bool))["loss"]
 
     def baseline_metrics(self) -> dict[str, float]:
-        return {
-            name: score
-            for name, score in self._guess(np.zeros(self.output_size, bool)).items()
-            if name != "loss"
-        }
+        scores = self._guess(np.zeros(self.output_size, bool))
+        del scores["loss"]
+        return {**scores, "sequence_accuracy": len(self.alphabet) ** (1.0 - self.length)}
 
     def shortcut(self) -> Shortcut | None:
         """The sign of a permutation is a parity, which a cell can track without the rest of the group."""

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from longlag import LonglagError
-from longlag.data import dates_ahead, read_time_series
+from longlag.data import read_time_series
 
 
 def read(tmp_path, content, target="sales", **options):
@@ -317,4 +317,4 @@ def test_series_named_by_two_columns_are_asked_for(tmp_path):
 def test_dates_go_on_beyond_the_table(tmp_path, header, written, ahead):
     (tmp_path / "a.csv").write_text(f"{header},sales\n" + "".join(f"{cell},5\n" for cell in written.split()))
     table = read_time_series(tmp_path / "a.csv", "sales")
-    assert dates_ahead(table.times, table.written, 2)[-len(ahead) :] == ahead
+    assert table.ahead(2)[0][-len(ahead) :] == ahead

@@ -198,11 +198,9 @@ def test_windows_stay_in_one_series_and_missing_targets_are_not_scored(tmp_path)
     for split, days in (("train", range(30)), ("val", range(30, 35)), ("test", range(35, 40))):
         found = []
         for batch in batches(task, split):
-            parts = (
-                batch.inputs[..., 0].double() * task.fitted["level"]["deviation"][0],
-                batch.targets[:, -1] * task.fitted["unit"],
-            )
-            found += torch.cat(parts, 1).round().tolist()
+            changes, units = batch.targets[:, -1].double().split(1, 1)
+            levels = batch.inputs[..., 0] * task.fitted["level"]["deviation"][0] / task.fitted["unit"]
+            found += (torch.cat([levels, changes], 1) * units).round().tolist()
         wanted = [
             [sales[d] - sales[day - 1] for d in range(day - 3, day + 1)]
             for shop, sales in seen.items()
@@ -225,10 +223,29 @@ def test_a_forecast_does_not_depend_on_how_many_rows_are_given(tmp_path):
         }
 
     whole, last = forecasts(range(40)), forecasts(range(36, 40))
-    assert last == {key: whole[key] for key in [("a", "2024-02-11"), ("b", "2024-02-11")]}
+    assert list(last) == [("a", "2024-02-11"), ("b", "2024-02-11")]
+    assert all(last[key][0] == pytest.approx(whole[key][0], rel=1e-6) for key in last)
     assert [whole[shop, "2024-02-08"][1] for shop in "ab"] == [None, 5000 + 38**2]
     with pytest.raises(LonglagError, match="needs the last 4"):
         forecasts(range(37, 40))
+
+
+def test_a_small_series_is_learnt_as_a_large_one_and_errors_keep_their_units(tmp_path):
+    values = np.random.default_rng(0).normal(size=40)
+    rows = [f"{name},{size * (7 + value)}" for name, size in (("a", 1), ("b", 1000)) for value in values]
+    (tmp_path / "a.csv").write_text("\n".join(["series,sales", *rows]))
+    task = make_task("forecast", path=str(tmp_path / "a.csv"), length=3)
+    (batch,), metrics = batches(task, "test"), task.metrics()
+    torch.testing.assert_close(batch.inputs[:6], batch.inputs[6:])
+    assert task.loss(torch.zeros(12, 3, 1), batch.targets).mean().item() == pytest.approx(task.baseline())
+    task.update_metrics(metrics, torch.zeros(12, 3, 1), batch)
+    mae = 500.5 * np.abs(np.diff(values)[-6:]).mean()
+    assert [metrics["mae"].compute().item(), task.baseline_metrics()["mae"]] == pytest.approx([mae, mae])
+
+    (tmp_path / "b.csv").write_text((tmp_path / "a.csv").read_text().replace("a,", "c,").replace("b,", "d,"))
+    for name in ("a.csv", "b.csv"):
+        forecast = task.predict(lambda x, _: x.cumsum(1).sum(2, keepdim=True), tmp_path / name)["forecast"]
+        assert forecast[37:] == pytest.approx(1000 * np.array(forecast[:37]), rel=1e-5)
 
 
 def test_a_column_without_a_name_is_found_by_its_place(tmp_path):

@@ -13,9 +13,8 @@ from .examples import plain as plain
 from .expressions import draw_expressions as draw_expressions
 from .files import File as File
 from .files import list_files as list_files
-from .forecasting.future import dates_ahead as dates_ahead
-from .forecasting.read import TimeSeries as TimeSeries
 from .forecasting.read import read_time_series as read_time_series
+from .forecasting.series import TimeSeries as TimeSeries
 from .formats.images import read_image_set as read_image_set
 from .formats.images import read_new_images as read_new_images
 from .formats.labelled_series import read_new_series as read_new_series

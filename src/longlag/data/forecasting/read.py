@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from longlag.data.files import list_files
 from longlag.data.forecasting.order import choose_reading, series_column, series_numbers, time_order
+from longlag.data.forecasting.series import TimeSeries
 from longlag.data.forecasting.times import date_columns, is_surely_time, read_times, within_days
 from longlag.data.notes import gathering_notes, note
 from longlag.data.tables.cells import TABLE_SUFFIXES, in_one_format
@@ -17,28 +17,6 @@ from longlag.data.tables.headers import numeric_table
 from longlag.data.tables.numbers import Decimal, fill_from_past, is_number, parse_numbers
 from longlag.data.tables.table import Table, is_row_name
 from longlag.errors import LonglagError
-
-
-class TimeSeries(NamedTuple):
-    """Rows, series by series and oldest first."""
-
-    values: np.ndarray
-    """The target and the features, `[rows, columns]`, with gaps filled from the past."""
-    known: np.ndarray
-    """Whether the file gave each row's target."""
-    starts: np.ndarray
-    """The first row of each series."""
-    names: list[str]
-    """Each series' name, or none if no column gives one."""
-    written: list[str]
-    """Each row's date as the file has it, or its row number."""
-    times: np.ndarray | None
-    """Dates or numbers, as `read_times` gives them."""
-    target_column: str | None
-    series_columns: list[str]
-    """The names that the columns have in the header, if any."""
-    decimal: Decimal | None
-    """The decimal mark, if it was given or had to be assumed."""
 
 
 @gathering_notes()
@@ -104,7 +82,7 @@ def read_time_series(
         values=filled,
         known=~np.isnan(values[order, 0]),
         starts=starts,
-        names=list(map(" ".join, rows[groups].to_numpy()[starts])) if groups else [],
+        names=list(map(" / ".join, rows[groups].to_numpy()[starts])) if groups else [],
         written=list(written),
         times=None if times is None else times[order],
         target_column=header[chosen[0]] or None,
