@@ -10,6 +10,9 @@ defaults:
   - loggers: null # further Lightning loggers, each under a name and with a _target_
   - callbacks: null # Lightning callbacks, likewise
   - _self_
+  - model: null # these three have no stock choices, but ./conf may
+  - training: null
+  - probe: null
   - experiment: null
   - override hydra/job_logging: none
 
@@ -67,4 +70,4 @@ hydra:
       level: WARNING
   callbacks:
     sweep:
-      _target_: longlag.cli.hydra.sweep.SweepGuard
+      _target_: longlag.cli.hydra.app.TakeOverSweep

@@ -32,9 +32,9 @@ from training.harness import (
 
 from longlag import LonglagError
 from longlag.cli import main
-from longlag.cli.hydra import app
+from longlag.cli.hydra import job as app
 from longlag.cli.hydra.compose import store_groups
-from longlag.cli.hydra.job_configs import JobConfigs
+from longlag.cli.hydra.job_loader import JobLoader
 from longlag.runs.directory import RunDirectory, locked
 from longlag.runs.folders import assign_folders
 
@@ -56,7 +56,7 @@ def test_a_stopped_sweep_counts_its_waiting_jobs_and_continues(add_plugin, monke
         patch.setenv("TRAP", "SIGTERM")
         assert main(arguments) == 128 + signal.SIGTERM
     assert "3 jobs in sweep: 1 finished, 1 interrupted, 1 not started" in capsys.readouterr().out
-    assert [path.name for path in Path("sweep/2").iterdir()] == ["config.yaml"]
+    assert {path.name for path in Path("sweep/2").iterdir()} == {"config.yaml", "overrides.json"}
     first, record = Path("sweep/0/result.json").read_text(), Path("sweep/multirun.yaml").read_text()
 
     assert main([*arguments, "optimizer.lr=0.5"]) == 1
@@ -130,7 +130,7 @@ def test_a_sweep_keeps_no_config_of_an_earlier_job(add_plugin, no_report, monkey
 
     monkeypatch.setattr(app, "job", watched)
     assert main(["-m", *tiny("trainer.max_steps=0", "seed=0,1,2,3"), "hydra.sweep.dir=sweep"]) == 0
-    assert alive[-1][1:] == [False, False], "only the first job's may have been frozen"
+    assert alive[-1] == [False, False, False]
 
 
 def test_an_interpolation_takes_each_jobs_own_value(add_plugin, no_report):
@@ -167,7 +167,7 @@ def test_a_sweep_grows_by_seeds_and_cells(add_plugin, no_report, capsys):
             [(0, 5), (2, 5)],
             "1 holds a run with another config: seed is 1 there and 2 now. ",
         ),
-        ([(0, 5), (1, 5)], [(1, 4), (0, 4)], "0 holds .*: trainer.max_steps is 5 .* can only be raised"),
+        ([(0, 5), (1, 5)], [(1, 4), (0, 4)], "0 holds .*: trainer.max_steps is 5 .* no limit can be lower"),
     ],
 )
 def test_jobs_find_their_folders(tmp_path, stored, jobs, expected):
@@ -180,7 +180,7 @@ def test_jobs_find_their_folders(tmp_path, stored, jobs, expected):
     for number, (seed, steps) in enumerate(stored):
         directory = RunDirectory(tmp_path / str(number))
         directory.write_config(config(seed, steps))
-        directory.write_result({"status": "failed" if seed < 0 else "finished"})
+        directory.write_result({"status": "failed" if seed < 0 else "finished", "steps": steps})
     configs = [config(*job) for job in jobs]
     if isinstance(expected, str):
         with pytest.raises(LonglagError, match=expected):
@@ -194,7 +194,7 @@ def test_job_configs_equal_hydras_own():
     with hydra.initialize_config_module("longlag.conf", version_base="1.3"):
         loader = GlobalHydra.instance().config_loader()
         master = hydra.compose("config", ["hydra.job.name=mine"], return_hydra_config=True)
-        quick = JobConfigs(loader)
+        quick = JobLoader(loader).load_sweep_config
         for words in (
             "seed=1 cell=gru cell.chrono=5 optimizer=sgd",
             "seed=2 cell=gru optimizer=sgd ++optimizer.lr=0.5 cells.rnn={gain:2} ~probe.enabled",

@@ -128,7 +128,10 @@ def assert_same_run(one, other):
     assert pq.read_table(Path(one, "gradient_flow.parquet")) == pq.read_table(
         Path(other, "gradient_flow.parquet")
     )
-    results = [{k: v for k, v in result_of(path).items() if "seconds" not in k} for path in (one, other)]
+    results = [
+        {k: v for k, v in result_of(path).items() if "seconds" not in k and k != "swept"}
+        for path in (one, other)
+    ]
     assert results[0] == results[1]
 
 

@@ -65,7 +65,7 @@ def test_a_full_disk_at_any_write_leaves_whole_files_and_a_run_that_resumes(tmp_
         nonlocal left
         left -= 1
         if left < 0:
-            os.ftruncate(descriptor, 3)
+            os.ftruncate(descriptor, max(os.fstat(descriptor).st_size - 3, 0))
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)
 
@@ -79,7 +79,7 @@ def test_a_full_disk_at_any_write_leaves_whole_files_and_a_run_that_resumes(tmp_
         assert result["status"] == "failed" and "No space left" in result["error"]
         assert result_of(path)["status"] == "running"
         assert not list(path.rglob("*.partial"))
-        for checkpoint in path.glob("checkpoints/*"):
+        for checkpoint in path.glob("checkpoints/*.ckpt"):
             load_run(path, checkpoint)
         left = math.inf
         run_job(config, path)

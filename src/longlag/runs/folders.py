@@ -6,7 +6,9 @@ from pathlib import Path
 
 from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.runs.directory import LIMITS, RunDirectory, changes
+from longlag.runs.comparison import changes, limits_of, settings_of
+from longlag.runs.continuing import why_not_these_limits
+from longlag.runs.directory import RunDirectory
 
 
 def assign_folders(path: Path, jobs: Sequence[Config]) -> list[Path]:
@@ -14,32 +16,42 @@ def assign_folders(path: Path, jobs: Sequence[Config]) -> list[Path]:
 
     New jobs may join only a sweep that still has all its old ones. Otherwise its config has changed.
     """
-    numbered = [folder for folder in path.glob("*") if folder.name.isdecimal()]
-    stored = {
-        folder: config.flat()
-        for folder in sorted(numbered, key=lambda folder: int(folder.name))
-        if (config := RunDirectory(folder).config())
-    }
-    wanted = [job.flat() for job in jobs]
+    numbered = sorted((folder for folder in path.glob("*") if folder.name.isdecimal()), key=_number)
+    stored = {folder: config for folder in numbered if (config := RunDirectory(folder).config())}
+    left = {folder: settings_of(config) for folder, config in stored.items()}
+    wanted = [settings_of(job) for job in jobs]
+
+    def same_limits(folder: Path, job: int) -> bool:
+        return limits_of(stored[folder]) == limits_of(jobs[job])
+
+    def takes_limits(folder: Path, job: int) -> bool:
+        return not why_not_these_limits(stored[folder], jobs[job], RunDirectory(folder))
+
     # Equal configs pair off first, so that a longer job does not extend a run that another job keeps.
     folders: dict[int, Path] = {}
-    left = dict(stored)
-    by_length = sorted(range(len(jobs)), key=lambda job: (wanted[job][LIMITS[0]] < 0, wanted[job][LIMITS[0]]))
-    for fits in (dict.__eq__, lambda old, new: not changes(old, new)):
-        for job in by_length:
-            fitting = (folder for folder, old in left.items() if fits(old, wanted[job]))
-            if job not in folders and (folder := next(fitting, None)):
+    steps = [job.trainer.max_steps for job in jobs]
+    for fits in (same_limits, takes_limits):
+        for job in sorted(set(range(len(jobs))) - folders.keys(), key=lambda n: (steps[n] < 0, steps[n], n)):
+            fitting = (folder for folder, old in left.items() if old == wanted[job] and fits(folder, job))
+            if folder := next(fitting, None):
                 folders[job] = folder
                 del left[folder]
     new = [job for job in range(len(jobs)) if job not in folders]
     dropped = [folder for folder in left if not RunDirectory(folder).failed_at_once()]
     if new and dropped:
-        nearest = min((changes(stored[dropped[0]], wanted[job]) for job in new), key=len)
-        advice = "Choose another directory, or add to this sweep by listing its old values beside the new."
-        if all(change.startswith(LIMITS) for change in nearest):
-            advice = "A run's limit can only be raised."
-        raise LonglagError(f"{dropped[0]} holds a run with another config: {'; '.join(nearest)}. {advice}")
+        folder = dropped[0]
+        nearest = min(new, key=lambda job: len(changes(left[folder], wanted[job])))
+        if changed := changes(left[folder], wanted[nearest]):
+            raise LonglagError(
+                f"{folder} holds a run with another config: {'; '.join(changed)}. "
+                "Choose another directory, or add to this sweep by listing its old values beside the new."
+            )
+        raise LonglagError(why_not_these_limits(stored[folder], jobs[nearest], RunDirectory(folder)))
     taken = {*folders.values(), *dropped}
     free = (folder for number in count() if (folder := path / str(number)) not in taken)
     folders |= {job: next(free) for job in new}
     return [folders[job] for job in range(len(jobs))]
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name)

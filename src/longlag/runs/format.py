@@ -1,4 +1,9 @@
-"""The names of a run's files, their format number, and how an older file is brought up to date."""
+"""The names of a run's files, and their format number.
+
+A file may gain keys without a new number, as long as its reader says what their absence means. That is how
+the runs of earlier versions open: `Config` has a default for each later key, `comparison` takes an absent
+option for its default, and `sources.recorded` reads the two hashes that version 0.1.0 kept.
+"""
 
 import json
 from pathlib import Path
@@ -7,12 +12,22 @@ from typing import Any
 from longlag.errors import LonglagError
 
 FORMAT = 1
-"""The version of result.json, task.json and the checkpoints. A new key that may be absent keeps it."""
+"""The version of the JSON files and the checkpoints."""
 
 CONFIG, RESULT, TASK, METRICS = "config.yaml", "result.json", "task.json", "metrics.csv"
 GRADIENT_FLOW, DIAGNOSTICS = "gradient_flow.parquet", "diagnostics.parquet"
-TRACEBACK = "traceback.txt"
+OVERRIDES, TRACEBACK = "overrides.json", "traceback.txt"
+CHECKPOINTS, EARLIER, SOURCE, WANDB = INNER_FOLDERS = ("checkpoints", "earlier", "source", "wandb")
+OUTCOME_FILES = (
+    *(RESULT, TASK, METRICS, GRADIENT_FLOW, DIAGNOSTICS, TRACEBACK),
+    *(f"{CHECKPOINTS}/last.ckpt", f"{CHECKPOINTS}/best.ckpt"),
+)
+"""What training writes."""
+SWEEP = "multirun.yaml"
+"""Marks the directory of a sweep."""
 FLOW_COLUMNS = ("step", "source", "layer", "state", "lag", "log10_norm", "q10", "q90", "count")
+ENDED = {"finished", "diverged"}
+"""The statuses of a run that is not tried again."""
 
 Values = dict[str, Any]
 
@@ -33,3 +48,17 @@ def read_json(path: Path) -> Values:
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise LonglagError(f"{path} is damaged: {error}") from None
     return checked(values, path)
+
+
+def read_checkpoint(path: Path) -> Values:
+    """A checkpoint's tensors, on the CPU, and its plain values. Nothing in the file is executed."""
+    import pickle
+
+    import torch
+
+    if not path.is_file():
+        raise LonglagError(f"There is no checkpoint {path}. A run writes `best` and `last` at validation.")
+    try:
+        return checked(torch.load(path, map_location="cpu", weights_only=True), path)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+        raise LonglagError(f"{path} is damaged, or is not a longlag checkpoint.") from error

@@ -3,6 +3,8 @@
 import csv
 import io
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longlag.errors import LonglagError
+from longlag.runs.atomic import replace_tail
 from longlag.runs.directory import RunDirectory
+from longlag.runs.format import CHECKPOINTS, METRICS
 
 Row = dict[str, float]
 CURVE_FILES = ("gradient_flow", "diagnostics")
+GROWTH = 1.25
+"""During training a Parquet file is written anew only when it would grow by this factor."""
 
 
 class History:
@@ -27,9 +33,11 @@ class History:
         self.directory = directory
         self.rows: list[Row] = []
         self.curves: dict[str, dict[int, pa.Table]] = {name: {} for name in CURVE_FILES}
-        self._unsaved: set[str] = set()
         self._columns: dict[str, None] = {"step": None}
-        self._lines: list[str] = []
+        self._on_disk: list[bytes] = []  # the lines of metrics.csv, or none if it must be written anew
+        self._size = 0
+        self._in_file = dict.fromkeys(CURVE_FILES, 0)  # how many of the tables each Parquet file holds
+        self._saved = dict.fromkeys(CURVE_FILES, 0)  # and how many are in it or in its parts
 
     def row(self, step: int) -> Row:
         """What has been logged at `step`, which is the current one."""
@@ -41,70 +49,116 @@ class History:
         self.rows[-1].update(scalars)
 
     def log_curves(self, name: str, step: int, columns: Mapping[str, Any]) -> None:
-        columns = {"step": np.full(len(next(iter(columns.values()))), step, np.int64), **columns}
-        self.curves[name][step] = pa.table({key: _arrow(column) for key, column in columns.items()})
-        self._unsaved.add(name)
+        steps = np.full(len(next(iter(columns.values()))), step, np.int64)
+        self.curves[name][step] = pa.table({"step": steps, **columns})
 
     def drop_after(self, step: int) -> None:
         self.rows = [row for row in self.rows if row["step"] <= step]
-        self._lines.clear()
+        self._on_disk = []
         for name, tables in self.curves.items():
             self.curves[name] = {probed: table for probed, table in tables.items() if probed <= step}
+            self._in_file[name] = self._saved[name] = 0
 
     def save(self) -> None:
-        # Only the rows since the last save are formatted, unless they bring a new column.
-        start = max(len(self._lines) - 1, 0)
-        columns = self._columns | {name: None for row in self.rows[start:] for name in row}
-        if len(columns) > len(self._columns):
-            self._columns, start = columns, 0
-        self._lines[start:] = [_line([row.get(name) for name in columns]) for row in self.rows[start:]]
-        self.directory.write("metrics.csv", _line(list(columns)) + "".join(self._lines))
-        for name in filter(self.curves.get, self._unsaved):
-            table = pa.concat_tables(self.curves[name].values())
-            self.directory.write(f"{name}.parquet", lambda file, table=table: pq.write_table(table, file))  # type: ignore[misc]
-        self._unsaved.clear()
+        """Bring metrics.csv and the Parquet files up to date."""
+        self._save(growth=1)
 
-    def restore(self, last: Row) -> None:
-        """Read the files back, up to the row that a checkpoint holds."""
+    def save_progress(self) -> None:
+        """Save all that a resume needs, in bytes that are proportional to what is new.
+
+        Parquet cannot be appended to, so the newest probes may wait in files of their own.
+        """
+        self._save(GROWTH)
+
+    def merge_parts(self) -> None:
+        """Move the probes that `save_progress` left waiting into the Parquet files."""
+        if self._saved != self._in_file:
+            self.save()
+
+    def restore(self, last: Row | None = None) -> None:
+        """Read the files back: up to the row that a checkpoint holds, or else all."""
         try:
             self._read(last)
         except (FileNotFoundError, KeyError, ValueError, csv.Error) as error:
             raise LonglagError(
                 f"The run's metrics or curves cannot be read back ({error}). Restore the file, "
-                f"or delete {self.directory.checkpoint('last').parent} to train from the start."
+                f"or delete {self.directory.path / CHECKPOINTS} to train from the start."
             ) from error
 
-    def _read(self, last: Row) -> None:
-        with (self.directory.path / "metrics.csv").open(newline="", encoding="utf-8") as file:
-            rows = [
-                {name: _number(text) for name, text in row.items() if text} for row in csv.DictReader(file)
-            ]
-        self.rows = [row for row in rows if row["step"] < last["step"]] + ([last] if len(last) > 1 else [])
-        probed = {row["step"] for row in self.rows if "gradient_flow/horizon" in row}
+    def _save(self, growth: float) -> None:
+        if self.directory.writes:
+            self._save_rows()
+            for name in CURVE_FILES:
+                self._save_curves(name, growth)
+
+    def _save_rows(self) -> None:
+        lines, self._on_disk = self._on_disk, []  # after a failed write, the file is written anew
+        start = max(len(lines) - 2, 0)  # the last saved row may have gained values
+        columns = self._columns | {name: None for row in self.rows[start:] for name in row}
+        if not lines or len(columns) > len(self._columns):
+            self._columns = columns
+            lines = [_line(list(columns)), *map(self._row_line, self.rows)]
+            self.directory.write(METRICS, b"".join(lines))
+            self._size = sum(map(len, lines))
+        else:
+            new = list(map(self._row_line, self.rows[start:]))
+            if len(lines) > 1 and new[0] == lines[-1]:
+                del new[0]
+            elif len(lines) > 1:
+                self._size -= len(lines.pop())
+            replace_tail(self.directory.path / METRICS, self._size, b"".join(new))
+            lines += new
+            self._size += sum(map(len, new))
+        self._on_disk = lines
+
+    def _row_line(self, row: Row) -> bytes:
+        return _line([row.get(name) for name in self._columns])
+
+    def _save_curves(self, name: str, growth: float) -> None:
+        tables = self.curves[name]
+        if len(tables) == self._in_file[name]:
+            return
+        if len(tables) >= growth * self._in_file[name]:
+            self.directory.write(
+                f"{name}.parquet", partial(pq.write_table, pa.concat_tables(tables.values()))
+            )
+            self._in_file[name] = len(tables)
+            for part in self._parts(name):
+                part.unlink()
+        else:
+            for step in list(tables)[self._saved[name] :]:
+                part_name = f"{CHECKPOINTS}/{name}.step_{step}.part"
+                self.directory.write(part_name, partial(pq.write_table, tables[step]))
+        self._saved[name] = len(tables)
+
+    def _parts(self, name: str) -> list[Path]:
+        return sorted((self.directory.path / CHECKPOINTS).glob(f"{name}.step_*.part"))
+
+    def _read(self, last: Row | None) -> None:
+        whole_lines = (self.directory.path / METRICS).read_bytes().rpartition(b"\n")[0]
+        reader = csv.DictReader(io.StringIO(whole_lines.decode(), newline=""))
+        rows = [{name: _number(text) for name, text in row.items() if text} for row in reader]
+        if "step" not in (reader.fieldnames or ()):
+            raise ValueError(f"{METRICS} has no column `step`")
+        if last is not None:
+            rows = [row for row in rows if row["step"] < last["step"]] + ([last] if len(last) > 1 else [])
+        self.rows = rows
+        probed = {row["step"] for row in rows if "gradient_flow/horizon" in row}
         for name in CURVE_FILES:
-            path = self.directory.path / f"{name}.parquet"
-            if path.is_file():
+            tables = {}
+            for path in filter(Path.is_file, [self.directory.path / f"{name}.parquet", *self._parts(name)]):
                 table = pq.ParquetFile(path).read()
                 steps = table["step"].to_numpy()
-                for step in sorted(probed & set(steps.tolist())):
+                for step in probed & set(steps.tolist()):
                     start, stop = steps.searchsorted([step, step + 1])
-                    self.curves[name][int(step)] = table.slice(start, stop - start).combine_chunks()
+                    tables[int(step)] = table.slice(start, stop - start).combine_chunks()
+            self.curves[name] = dict(sorted(tables.items()))
 
 
-def _arrow(column: np.ndarray) -> pa.Array:
-    """What `pa.array` gives, which would import pandas and so delay the first step."""
-    if column.dtype.kind == "U":
-        texts = [text.encode() for text in column.tolist()]
-        kind, parts = pa.string(), [np.cumsum([0, *map(len, texts)], dtype=np.int32), b"".join(texts)]
-    else:
-        kind, parts = pa.from_numpy_dtype(column.dtype), [column.tobytes()]
-    return pa.Array.from_buffers(kind, len(column), [None, *map(pa.py_buffer, parts)])
-
-
-def _line(values: list[Any]) -> str:
+def _line(values: list[Any]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerow(values)
-    return text.getvalue()
+    return text.getvalue().encode()
 
 
 def _number(text: str) -> float:

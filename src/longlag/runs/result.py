@@ -9,22 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from longlag.config import Config
+from longlag.runs.directory import RunDirectory
+from longlag.runs.format import TRACEBACK
 
 PROGRESS = (
-    *("engine", "hidden_size", "parameters", "state_size", "solved", "solved_at_step"),
-    *("seconds", "seconds_to_solve", "best_step", "headline", "baseline"),
+    *("engine", "hidden_size", "parameters", "state_size", "steps_per_epoch", "solved", "solved_at_step"),
+    *("seconds", "seconds_to_solve", "best_step", "headline", "baseline", "shortcut"),
+    *("source_hash", "task_source_hash"),
 )
 """The entries that a continued run takes over from its earlier result."""
 
 
-def new_result(config: Config, earlier: dict[str, Any], threads: int) -> dict[str, Any]:
-    """The result of a run that is starting, with the progress of an `earlier` sitting."""
+def new_result(config: Config, directory: RunDirectory, threads: int) -> dict[str, Any]:
+    """The result of a run that is starting, with the progress that the directory holds."""
+    earlier = directory.result()
     return {
         "status": "running",
         "error": None,
         "cell": config.cell.name,
         "task": config.task.name,
         "seed": config.seed,
+        "swept": directory.swept(),
         "steps": earlier.get("steps", 0),
         "stopped_by": None,
         **{name: earlier.get(name) for name in PROGRESS},
@@ -32,37 +37,37 @@ def new_result(config: Config, earlier: dict[str, Any], threads: int) -> dict[st
         "metrics": {k: v for k, v in earlier.get("metrics", {}).items() if not k.startswith("test/")},
         "threads": threads,
         "versions": _versions(),
-        **source_hashes(config),
-    }
-
-
-def source_hashes(config: Config) -> dict[str, str | None]:
-    from longlag.registry import cells, tasks
-
-    return {
-        "source_hash": cells[config.layers()[0][0]].source_hash,
-        "task_source_hash": tasks[config.task.name].source_hash,
+        **{name: earlier[name] for name in ("sources", "finished_earlier") if name in earlier},
     }
 
 
 def title_of(result: dict[str, Any]) -> str:
-    return f"{result['cell']} on {result['task']}, seed {result['seed']}"
+    """Such as `lstm on adding, remedy=chrono, seed 0`, with what else sets a job of a sweep apart."""
+    swept = result.get("swept", {})
+    cell, task = swept.get("cell", result["cell"]), swept.get("task", result["task"])
+    others = [f"{key}={value}" for key, value in swept.items() if key not in ("cell", "task", "seed")]
+    return ", ".join([f"{cell} on {task}", *others, f"seed {result['seed']}"])
 
 
 def closing_line(result: dict[str, Any], path: Path) -> str:
     """The results beside the no-memory baseline, the model's size and the run's directory."""
     place = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     if result["status"] == "failed":
-        more = f"See {place / 'traceback.txt'}" if (path / "traceback.txt").exists() else f"In {place}"
+        more = f"See {place / TRACEBACK}" if (path / TRACEBACK).exists() else f"In {place}"
         return f"{title_of(result)} failed: {result['error']} {more}"
     if result["status"] != "finished":
         return f"{title_of(result)} {result['status']}: {result['error']}; {place}"
-    baselines = {**result["baseline_metrics"], "loss": result["baseline"]}
+    yardsticks = {"no-memory baseline": {**result["baseline_metrics"], "loss": result["baseline"]}}
+    if shortcut := result.get("shortcut"):
+        yardsticks[shortcut["name"]] = shortcut["scores"]
     parts = []
     for name in dict.fromkeys([result["headline"], "loss"]):
         if (value := result["metrics"].get(f"test/{name}")) is not None:
-            beside = "" if baselines.get(name) is None else f" (no-memory baseline {baselines[name]:.4g})"
-            parts.append(f"test/{name} {value:.4g}{beside}")
+            known = {
+                label: scores[name] for label, scores in yardsticks.items() if scores.get(name) is not None
+            }
+            beside = "; ".join(f"{label} {score:.4g}" for label, score in known.items())
+            parts.append(f"test/{name} {value:.4g}" + (f" ({beside})" if beside else ""))
     main = result["headline"] if f"test/{result['headline']}" in result["metrics"] else "loss"
     for key, value in result["metrics"].items():
         if found := re.fullmatch(rf"test/length_(\d+)/{re.escape(main)}", key):
@@ -86,6 +91,6 @@ def _versions() -> dict[str, str]:
         "hydra-core",
         "wandb",
         "numpy",
-        "numba",
+        "llvmlite",
     )
     return {"python": platform.python_version(), **{name: version(name) for name in packages}}

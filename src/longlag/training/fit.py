@@ -20,7 +20,7 @@ from longlag.training.data import TaskData
 from longlag.training.loggers import HistoryLogger
 from longlag.training.module import SequenceModule
 from longlag.training.setup import Setup
-from longlag.training.trainer import build_all, make_trainer, quiet, step_limits
+from longlag.training.trainer import build_all, make_trainer, quiet, step_limits, steps_per_epoch
 
 if TYPE_CHECKING:
     from longlag.training.tracking import Tracker
@@ -42,6 +42,7 @@ class Fit:
         self.signals = SaveOnSignal(self.checkpoints.save)
         self.tracker: Tracker | None = None
         self.trainer = self._make_trainer(bar)
+        result["steps_per_epoch"] = steps_per_epoch(config, self.data)
 
     def _make_trainer(self, bar: bool) -> pl.Trainer:
         config, path = self.config, self.directory.path

@@ -14,9 +14,12 @@ import torch
 
 from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.registry import cells, make_task, tasks
-from longlag.runs.directory import ENDED, RunDirectory, locked
-from longlag.runs.result import closing_line, new_result, source_hashes, title_of
+from longlag.runs.continuing import check_directory, is_done
+from longlag.runs.directory import RunDirectory, locked
+from longlag.runs.format import OUTCOME_FILES, RESULT, TASK, TRACEBACK
+from longlag.runs.plugins import chosen_plugins
+from longlag.runs.result import closing_line, new_result, title_of
+from longlag.runs.sources import record_sources
 from longlag.training.evaluate import baseline_scores
 from longlag.training.init_from import set_up_from_run
 from longlag.training.setup import cpu_settings, set_up
@@ -28,48 +31,66 @@ if TYPE_CHECKING:
 
 
 def run_job(
-    config: Config, path: Path, group: str | None = None, threads: int | None = None, bar: bool = True
+    config: Config,
+    path: Path,
+    group: str | None = None,
+    threads: int | None = None,
+    bar: bool = True,
+    typed: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     """Bring the run in `path` to its end, and return what its result.json then holds.
 
-    Raises if the directory is not this run's to write. Any later error makes the run `failed`.
+    Raises if the directory is not this run's to write. Any later error makes the run `failed`. `group` is
+    the name of the job's sweep, and `typed` its overrides, unless the sweep has recorded them.
     """
     logging.raiseExceptions = False  # on a full disk, each line of wandb's log would print a traceback
-    with ExitStack() as stack:
-        stack.enter_context(interruptible())
-        stack.enter_context(cpu_settings(config.threads or threads))
+    with interruptible(), cpu_settings(config.threads or threads), ExitStack() as lock:
         directory = RunDirectory(path.absolute(), writes=_is_first_process(config))
         if directory.writes:
-            stack.enter_context(locked(path))
-        check_directory(config, directory)
-        result = earlier = directory.result()
-        done = earlier.get("status") in ENDED and directory.config() == config
-        if earlier.get("steps") and any(earlier[k] != v for k, v in source_hashes(config).items()):
-            print(f"note: the source of the cell or the task has changed since {path} ran.", file=sys.stderr)
-        if not done:
-            result = new_result(config, earlier, torch.get_num_threads())
-            if earlier:  # first, or a kill would leave a raised limit beside the status `finished`
-                directory.write_result(result)
-            directory.write_config(config)
+            lock.enter_context(locked(path))
+        if (note := check_directory(config, directory)) and directory.writes:
+            print(f"note: {note}", file=sys.stderr)
+        if done := is_done(config, directory):
+            result = directory.result() | {"swept": directory.swept()}
+            _catch_up_wandb(config, directory, group)
+        else:
+            result = _begin(config, directory, typed)
             _attempt(config, directory, result, group, bar)
+        if directory.writes:
+            line = closing_line(result, directory.path) + (" (done earlier)" if done else "")
+            print(line, file=sys.stderr if result["status"] == "failed" else sys.stdout, flush=True)
+        if not done:
             gc.collect()  # Lightning's objects refer to each other, so a finished model would linger
-    if directory.writes:
-        line = closing_line(result, directory.path) + (" (done earlier)" if done else "")
-        print(line, file=sys.stderr if result["status"] == "failed" else sys.stdout, flush=True)
     return result
 
 
-def check_directory(config: Config, directory: RunDirectory) -> None:
-    """Raise if the directory holds a run with another config, or one that was trained on other data."""
-    directory.check_continues(config)
-    stored = directory.read_json("task.json").get("fingerprint")
-    if stored is None or not directory.checkpoint("last").exists():
-        return
-    if make_task(config.task.name, **config.task.options).fingerprint() != stored:
-        raise LonglagError(
-            f"The data of task {config.task.name!r} has changed since the run in {directory.path} began. "
-            "Choose another directory."
-        )
+def _begin(config: Config, directory: RunDirectory, typed: dict[str, str] | None) -> dict[str, Any]:
+    """Store the config, and return the result to go on from. A finished run is first copied aside."""
+    earlier, result = directory.result(), new_result(config, directory, torch.get_num_threads())
+    if not directory.writes:
+        return result
+    if earlier.get("status") == "finished":
+        kept = {"steps": earlier["steps"], "metrics": earlier["metrics"], "folder": directory.keep_finished()}
+        result["finished_earlier"] = kept
+    elif directory.failed_at_once():  # its config may have been another
+        for name in set(OUTCOME_FILES) - {RESULT}:
+            (directory.path / name).unlink(missing_ok=True)
+    if earlier:  # first, or a kill would leave a raised limit beside the status `finished`
+        directory.write_result(result)
+    directory.write_config(config)
+    if typed is not None:
+        directory.write_overrides(typed, swept=[])
+    return result
+
+
+def _catch_up_wandb(config: Config, directory: RunDirectory, group: str | None) -> None:
+    if directory.writes and config.logger.wandb_mode != "disabled":
+        from longlag.training.tracking import catch_up
+
+        try:
+            catch_up(config, directory, group)
+        except LonglagError as error:
+            print(f"note: the run cannot be sent to wandb. {error}", file=sys.stderr)
 
 
 def _attempt(
@@ -88,45 +109,48 @@ def _attempt(
             if result["status"] not in ("failed", "interrupted"):
                 result.update(status="failed", error=_one_line(error, config))
                 with suppress(OSError):  # a full disk
-                    directory.write("traceback.txt", traceback.format_exc())
+                    directory.write(TRACEBACK, traceback.format_exc())
 
     fit = None
     try:
-        try:
-            with noting_errors():
-                directory.write_result(result)
-                fit = _prepare(config, directory, result, bar)
-                fit.run(group)
-        finally:
-            # Before the status: a run killed in between is then resumed, and its wandb run made whole.
-            with noting_errors():
-                if fit and fit.tracker:
-                    fit.tracker.finish(result)
+        with noting_errors():
+            directory.write_result(result)
+            fit = _prepare(config, directory, result, bar)
+            fit.run(group)
     finally:
+        with noting_errors():
+            if fit:
+                fit.history.merge_parts()
+            if result["status"] == "finished":
+                result.pop("finished_earlier", None)
         with noting_errors():
             directory.write_result(result)
         if result["status"] == "interrupted" and directory.writes:
             place = shlex.quote(str(directory.path))
             advice = "" if group else f" To go on, run the same command with hydra.run.dir={place}"
             print(f"{title_of(result)} interrupted at step {result['steps']}.{advice}", file=sys.stderr)
+        if fit and fit.tracker:  # last, since it may have to wait for the network
+            fit.tracker.finish(result)
 
 
 def _prepare(config: Config, directory: RunDirectory, result: dict[str, Any], bar: bool) -> "Fit":
     if directory.writes:
-        (directory.path / "traceback.txt").unlink(missing_ok=True)
+        (directory.path / TRACEBACK).unlink(missing_ok=True)
     from longlag.training.fit import Fit
 
     setup = set_up_from_run(config, directory) if config.init_from else set_up(config)
     task, model = setup.task, setup.model
+    record_sources(config, directory, result)
     for note in unused_settings(config, setup) if directory.writes else ():
         print(f"note: {note}", file=sys.stderr)
-    directory.write_json("task.json", {"fingerprint": task.fingerprint(), "fitted": task.fitted})
+    directory.write_json(TASK, {"fingerprint": task.fingerprint(), "fitted": task.fitted})
     baselines = baseline_scores(task, config.seed, config.trainer.limit_test_batches)
     result.update(
         hidden_size=model.sizes.hidden_size,
         parameters=model.count_parameters(),
         state_size=model.state_size(task.probe_batch(config.seed).inputs.shape[1]),
         headline=task.headline,
+        shortcut=shortcut._asdict() if (shortcut := task.shortcut()) else None,
         baseline=baselines.pop("loss", None),
         baseline_metrics=baselines,
     )
@@ -149,7 +173,7 @@ def _is_fault(error: BaseException, config: Config) -> bool:
 
 
 def _plugin_files(config: Config) -> set[str]:
-    return {*(str(cells[name].file) for name, _ in config.layers()), str(tasks[config.task.name].file)}
+    return {str(plugin.file) for plugin in chosen_plugins(config)}
 
 
 def _one_line(error: BaseException, config: Config) -> str:

@@ -1,6 +1,6 @@
 """A trained run, opened on the CPU."""
 
-import pickle
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ import torch
 
 from longlag.errors import LonglagError
 from longlag.models.model import SequenceModel, Sizes
-from longlag.registry import Registry, blocks, cells, make_task, tasks
+from longlag.registry import make_task
 from longlag.runs.directory import RunDirectory
-from longlag.runs.format import checked
+from longlag.runs.format import TASK, read_checkpoint
+from longlag.runs.plugins import check_no_plugins_inside, check_targets, registries
+from longlag.runs.sources import check_unedited
 from longlag.task import Task
 from longlag.training.setup import build_model
 
@@ -26,40 +28,37 @@ class SavedRun:
     step: int
 
 
-def load_run(run_dir: str | Path, checkpoint: str | Path = "best") -> SavedRun:
-    """Open a run at its `best` or `last` checkpoint, or at a checkpoint file. Reads none of its data."""
+def load_run(run_dir: str | Path, checkpoint: str | Path = "best", allow_edited: bool = False) -> SavedRun:
+    """Open a run at its `best` or `last` checkpoint, or at a checkpoint file. Reads none of its data.
+
+    Nothing is imported from inside the run. If the code of its model or its task has been edited since it
+    was trained, it opens only with `allow_edited`.
+    """
     directory = RunDirectory(Path(run_dir))
     config = directory.config()
     if config is None:
         raise LonglagError(
             f"{run_dir} is not a run's directory: it has no config.yaml. A sweep's runs are its subfolders."
         )
-    registries: dict[str, Registry[Any]] = {"cell": cells, "block": blocks, "task": tasks}
+    check_no_plugins_inside(directory.path)
     for kind, name in config.plugins():
-        registry = registries[kind]
-        if name not in registry.all():
+        if name not in registries()[kind].all():
             raise LonglagError(
-                f"{run_dir} needs the {registry.kind} {name!r}, which is neither installed nor in "
+                f"{run_dir} needs the {kind} {name!r}, which is neither installed nor in "
                 f"{Path.cwd() / 'plugins'}. Open the run from the directory in which it was trained."
             )
+    check_targets(config, directory.path)
     saved = read_checkpoint(
         directory.checkpoint(str(checkpoint)) if checkpoint in ("best", "last") else Path(checkpoint)
     )
+    if note := check_unedited(config, directory, ("cell", "task"), allow_edited):
+        logging.getLogger(__name__).warning(note)
     task = make_task(config.task.name, **config.task.options)
-    task.fitted = directory.read_json("task.json").get("fitted", {})
+    task.fitted = directory.read_json(TASK).get("fitted", {})
     with torch.random.fork_rng(devices=[]):
         model = build_model(config, Sizes(**saved["sizes"]))
     load_weights(model, saved["state_dict"])
     return SavedRun(config.model_dump(), task, model.eval(), saved["global_step"])
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise LonglagError(f"There is no checkpoint {path}. A run writes `best` and `last` at validation.")
-    try:
-        return checked(torch.load(path, map_location="cpu", weights_only=True), path)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-        raise LonglagError(f"{path} is damaged, or is not a longlag checkpoint.") from error
 
 
 def load_weights(model: SequenceModel, state_dict: dict[str, torch.Tensor]) -> None:

@@ -1,12 +1,17 @@
 """Ctrl-C, SIGTERM and a cluster's pre-emption signal."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
+
+requested_stops: list[int] = []
+"""The signals that have asked this process to stop. Their exception alone is not enough: Python drops one
+that is raised in a finaliser, as during garbage collection, and a library may catch it."""
 
 
 class Interrupted(BaseException):
@@ -21,7 +26,13 @@ class Interrupted(BaseException):
 
 
 def interrupt(number: int, _: Any = None) -> None:
+    requested_stops.append(number)
     raise Interrupted(number)
+
+
+def stop_if_requested() -> None:
+    if requested_stops:
+        raise Interrupted(requested_stops[0])
 
 
 def set_handlers(handlers: Mapping[signal.Signals, Any]) -> dict[signal.Signals, Any]:
@@ -33,10 +44,21 @@ def set_handlers(handlers: Mapping[signal.Signals, Any]) -> dict[signal.Signals,
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Raise `Interrupted` on Ctrl-C and SIGTERM, unless a launcher has a handler of its own."""
+    """Raise `Interrupted` on Ctrl-C and SIGTERM, unless a launcher has a handler of its own.
+
+    If that exception gets lost, it is raised again when such a block next begins or ends.
+    """
+    outermost = interrupt not in map(signal.getsignal, STOPS)
     plain: tuple[Callable[..., Any] | int, ...] = (signal.SIG_DFL, signal.default_int_handler)
     before = set_handlers({number: interrupt for number in STOPS if signal.getsignal(number) in plain})
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda lost: None if isinstance(lost.exc_value, Interrupted) else report(lost)
     try:
+        stop_if_requested()
         yield
+        stop_if_requested()
     finally:
+        sys.unraisablehook = report
         set_handlers(before)
+        if outermost:
+            requested_stops.clear()

@@ -56,14 +56,20 @@ def step_limits(config: Config, data: TaskData) -> dict[str, int]:
     """Lightning's `max_steps` and `val_check_interval`, which may follow from the task's epochs."""
     options = config.trainer
     parts, steps, interval = options.accumulate_grad_batches, options.max_steps, DEFAULT_VAL_INTERVAL
-    if batches := data.task.epoch_batches():
-        ranks = make_trainer(config).world_size if options.distributed else 1
-        epoch = batches / (parts * (1 if data.carries_state else ranks))
+    if epoch := steps_per_epoch(config, data):
         interval = min(math.ceil(epoch * math.ceil(MIN_VAL_INTERVAL / epoch)), MAX_VAL_INTERVAL)
         if options.max_epochs:
             limit = math.ceil(epoch * options.max_epochs)
             steps = limit if steps < 0 else min(steps, limit)
     return {"max_steps": steps, "val_check_interval": (options.val_check_interval or interval) * parts}
+
+
+def steps_per_epoch(config: Config, data: TaskData) -> float | None:
+    """None for a task that never repeats its data."""
+    if not (batches := data.task.epoch_batches()):
+        return None
+    ranks = make_trainer(config).world_size if config.trainer.distributed else 1
+    return batches / (config.trainer.accumulate_grad_batches * (1 if data.carries_state else ranks))
 
 
 def build_all(key: str, sections: dict[str, Any], run: Path) -> list[Any]:

@@ -54,7 +54,7 @@ def _as_typed(default: Any) -> str:
 def _experiments() -> Iterator[tuple[str, list[str]]]:
     """Each file's first comment says what it is."""
     stock = Path(str(resources.files("longlag.conf")))
-    for folder in (Path("conf"), stock):
+    for folder in (stock, Path("conf")):
         for file in sorted(folder.glob("experiment/*.yaml")):
             lines = file.read_text(encoding="utf-8").splitlines()
             yield (

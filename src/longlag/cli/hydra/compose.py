@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from longlag.cli.hydra.inherit import inherit
+from longlag.cli.hydra.arguments import quoted
 from longlag.config import Config
 from longlag.config.optimization import SGD, Adam, Decay, RMSprop
 from longlag.config.targets import RUN_DIR, replaced
@@ -57,6 +59,9 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
     typed = {override.partition("=")[0].lstrip("+") for override in overrides}
     if values["init_from"]:
         inherit(values, typed, _defaults_of_choice)
+    for kind in ("cell", "block", "task"):
+        if "name" not in values.get(kind, {}):
+            raise LonglagError(f"No {kind} is chosen. A file in conf/{kind}/ says which with `name: ...`.")
     by_cell = values.pop("cells")
     known = cells.all()
     for name, options in by_cell.items():
@@ -82,7 +87,11 @@ def resolve(composed: DictConfig, overrides: Sequence[str]) -> Config:
     for registry in selected:
         options = values[registry.kind]
         name = options.pop("name")
-        values[registry.kind] = {"name": name, **_checked(registry[name], options)}
+        values[registry.kind] = {
+            "name": name,
+            **defaults_of(registry[name]),
+            **_checked(registry[name], options),
+        }
     if values["model"].get("parameter_budget"):
         values["model"]["hidden_size"] = None
     config = Config.parse(values)
@@ -149,11 +158,12 @@ def explained(error: Exception) -> LonglagError:
         return LonglagError("hydra.launcher.* needs hydra/launcher=joblib, submitit_slurm or submitit_local.")
     if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         return LonglagError(f"{found[1]} has several values. Add -m to sweep them, or write a list as [a,b].")
-    if isinstance(error, OverrideParseException) and "while evaluating" not in str(error):
-        return LonglagError(
-            f"Cannot read {error.override!r}. Write key=value without spaces, a sweep as a,b or range(3), "
-            "and a list as [a,b]. Other text needs two pairs of quotes: 'key=\"a (b)\"'."
-        )
+    if isinstance(error, OverrideParseException):
+        key, equals, value = error.override.partition("=")
+        as_text = f" If it is text, write {shlex.quote(f'{key}={quoted(value)}')}." if equals else ""
+        advice = "Write key=value without spaces, a sweep as a,b or range(3), and a list as [a,b]"
+        reason = str(error).splitlines()[-1].rstrip(".") if "while evaluating" in str(error) else advice
+        return LonglagError(f"Cannot read {error.override!r}. {reason}.{as_text}")
     lines = str(error).partition("Config search path")[0].strip().splitlines()
     cause = [line for line in str(error.__cause__ or "").splitlines()[:1] if line not in str(error)]
     return LonglagError(" ".join(line.strip() for line in lines + cause))

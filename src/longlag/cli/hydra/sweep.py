@@ -1,195 +1,164 @@
-"""Before a sweep: check every job and claim its directory. After it: the summary and the report."""
+"""A sweep: its jobs are checked and given their folders, and then go to one of Hydra's launchers."""
 
-import shlex
-import sys
+import itertools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.global_hydra import GlobalHydra
+from hydra._internal.callbacks import Callbacks
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.utils import JobReturn
-from hydra.errors import HydraException
-from hydra.experimental.callback import Callback
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from longlag.cli.hydra import job as job_module
 from longlag.cli.hydra import launchers
-from longlag.cli.hydra.compose import explained, resolve
-from longlag.cli.hydra.job_configs import JobConfigs
+from longlag.cli.hydra.arguments import quoted, typed_values
+from longlag.cli.hydra.job_loader import JobLoader
+from longlag.cli.preflight import (
+    check_one_process,
+    check_some_job_can_start,
+    check_sweep_directory,
+    check_task,
+)
 from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.runs.directory import ENDED, RunDirectory, locked
+from longlag.runs.continuing import check_directory
+from longlag.runs.directory import RunDirectory, locked
 from longlag.runs.folders import assign_folders
-from longlag.training.job import check_directory
-from longlag.training.setup import cpu_settings, set_up
-
-
-@dataclass
-class Sweep:
-    """The sweep that this process leads. `jobs` is empty if the sweeper decides on them as it goes."""
-
-    locks: ExitStack = field(default_factory=ExitStack)
-    path: Path | None = None
-    jobs: list[Path] = field(default_factory=list)
+from longlag.runs.format import CONFIG, SWEEP
 
 
 class Job(NamedTuple):
     overrides: list[str]
-    folder: Path
+    subdir: str
     config: Config
 
 
-_sweeps: list[Sweep] = []
+class Sweep:
+    """The sweep that this process leads. Nothing is written until its first jobs have passed their checks."""
 
+    def __init__(self, master: DictConfig, loader: ConfigLoader) -> None:
+        launchers.check(master.hydra.launcher)
+        self.master, self.loader = master, JobLoader(loader)
+        self.path = Path(master.hydra.sweep.dir)
+        self.folders: list[Path] = []
+        """Of the jobs launched so far. Empty under a sweeper such as Optuna, which launches them itself."""
+        self.started = self._claimed = False
+        self._lock = ExitStack()
+        self._callbacks = Callbacks(master)
+        self._checked_tasks: set[str] = set()
 
-class SweepGuard(Callback):
-    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        """Hydra calls this before it writes or launches anything."""
-        try:
-            _begin(_sweeps[-1], config)
-        except Exception as error:
-            # Hydra turns any other exception of a callback into a warning, and goes on.
-            known = isinstance(error, LonglagError | HydraException | OSError)
-            raise SystemExit(explained(error) if known else error) from error
+    @cached_property
+    def choices(self) -> dict[str, list[str]]:
+        """The values of each key, from the command line and the experiment, as `key=value` takes them."""
+        words = [f"{key}={value}" for key, value in (self.master.hydra.sweeper.params or {}).items()]
+        words += job_module.overrides_of(self.master.hydra)
+        choices = {}
+        for override in OverridesParser.create(self.loader.loader).parse_overrides(words):
+            if not override.is_sweep_override():
+                values = [override.get_value_element_as_str()]
+            elif override.is_discrete_sweep():
+                values = list(override.sweep_string_iterator())
+            else:
+                raise LonglagError(f"{override.input_line} needs a sweeper that samples, such as Optuna.")
+            choices[override.get_key_element()] = values
+        return choices
 
-    def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
-        """Hydra would keep two copies of each job's config until the sweep ends."""
-        job_return.cfg = job_return.hydra_cfg = None
+    def check(self, overrides: Sequence[str]) -> Config:
+        """The config of a job, or an error if a key is wrong or the task refuses its options."""
+        return self._job(overrides, 0).config
 
-
-@contextmanager
-def reported() -> Iterator[None]:
-    """If a sweep runs inside, end it with its report, and exit with an error unless every job ended."""
-    sweep = Sweep()
-    _sweeps.append(sweep)
-    try:
-        with sweep.locks:
-            try:
-                yield
-            except Exception:
-                _finish(sweep)
-                raise
-            except BaseException:
-                if sweep.path:
-                    _summarise(sweep.path, sweep.jobs)
-                raise
-            if _finish(sweep).keys() - ENDED:  # on a full disk, a job cannot even record that it failed
-                sys.exit(1)
-    finally:
-        _sweeps.pop()
-
-
-def _begin(sweep: Sweep, master: DictConfig) -> None:
-    launchers.check(master.hydra.launcher)
-    path = Path(master.hydra.sweep.dir)
-    loader = GlobalHydra.instance().config_loader()
-    composer, planned = JobConfigs(loader), []
-    if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
-        loader.load_sweep_config = composer  # type: ignore[method-assign]
-        planned = list(_planned_jobs(master, path, composer))
-        if not planned:
+    def run(self) -> None:
+        """Run every combination of the choices, or else what the chosen sweeper asks for."""
+        sweeper = self.master.hydra.sweeper
+        if not sweeper._target_.endswith(".BasicSweeper"):
+            config = job_module.job_config(self.master, self.master.hydra)
+            check_one_process(config)
+            self._claim([])
+            self.started = True
+            other = Plugins.instance().instantiate_sweeper(**self._plugin_arguments())
+            other.sweep(arguments=job_module.overrides_of(self.master.hydra))
+            return
+        grid = itertools.product(*([f"{key}={v}" for v in values] for key, values in self.choices.items()))
+        jobs = [self._job(overrides, number) for number, overrides in enumerate(grid)]
+        if not jobs:
             raise LonglagError("The sweep has no jobs: one of its ranges or patterns is empty.")
-    configs = [job.config for job in planned] or [resolve(master, [])]
-    if any(config.trainer.distributed for config in configs):
-        raise LonglagError(
-            "A sweep cannot use DDP: each process would start the whole sweep again. Run each job by itself "
-            "without -m, or keep trainer.devices=1 and run the jobs side by side with hydra/launcher=joblib."
-        )
-    if (path / "config.yaml").exists() and (path / "result.json").exists():
-        raise LonglagError(f"{path} holds a single run. Choose another directory for a sweep.")
-    if planned:
-        _check_some_job_can_start(configs)
-    sweep.locks.enter_context(locked(path))
-    jobs = {job.folder: job.config for job in planned}
-    if planned and OmegaConf.to_container(master.hydra.sweep)["subdir"] == "${hydra.job.num}":  # type: ignore[call-overload, index]
-        jobs = dict(zip(assign_folders(path, configs), configs, strict=True))
-        for number, (job, folder) in enumerate(zip(planned, jobs, strict=True)):
-            if folder != job.folder:
-                composer.move(number, job.overrides, folder.name)
-    for folder, config in jobs.items():
-        with locked(folder) if folder.exists() else nullcontext():  # a cluster's job can outlive its sweep
-            check_directory(config, RunDirectory(folder))
-    for folder, config in jobs.items():
-        if not (folder / "config.yaml").exists():  # so that the report counts jobs that never start
-            RunDirectory(folder).write_config(config)
-    sweep.path, sweep.jobs = path, list(jobs)
+        if OmegaConf.to_container(self.master.hydra.sweep)["subdir"] == "${hydra.job.num}":  # type: ignore[call-overload, index]
+            self._claim([job.config for job in jobs])
+            folders = assign_folders(self.path, [job.config for job in jobs])
+            jobs = [job._replace(subdir=folder.name) for job, folder in zip(jobs, folders, strict=True)]
+        self._launch(jobs)
 
+    def launch(self, jobs: Sequence[tuple[Sequence[str], str]]) -> list[dict[str, Any]]:
+        """Bring jobs to their end, and return their results. Each is all its overrides, and its subfolder."""
+        planned = [Job(list(overrides), str(subdir), self.check(overrides)) for overrides, subdir in jobs]
+        if planned:
+            self._launch(planned)
+        return [RunDirectory(self.path / job.subdir).result() for job in planned]
 
-def _planned_jobs(master: DictConfig, path: Path, composer: JobConfigs) -> Iterator[Job]:
-    words = [f"{key}={value}" for key, value in (master.hydra.sweeper.params or {}).items()]
-    # Unresolved, because a value such as ${task.length} differs from job to job.
-    typed: Any = OmegaConf.to_container(master.hydra.overrides.task)
-    parsed = OverridesParser.create(composer.loader).parse_overrides([*words, *typed])
-    seen = set()
-    for number, overrides in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
-        composed = composer(master, overrides)
+    def close(self) -> None:
+        with self._lock:
+            if self._claimed:
+                self._callbacks.on_multirun_end(self.master, config_name=self.master.hydra.job.config_name)
+
+    def _job(self, overrides: Sequence[str], number: int) -> Job:
+        composed = self.loader.load_sweep_config(self.master, list(overrides))
         with open_dict(composed):
             composed.hydra.job.id = composed.hydra.job.num = number
         HydraConfig.instance().set_config(composed)
-        job = path / str(composed.hydra.sweep.subdir)
-        if job in seen:
-            raise LonglagError(f"Two jobs would share {job}. Make hydra.sweep.subdir differ between jobs.")
-        seen.add(job)
-        yield Job(overrides, job, resolve(composed, overrides))
+        config = job_module.job_config(composed, composed.hydra)
+        check_one_process(config)
+        if (
+            task := repr((config.task, config.test_lengths, config.training.curriculum))
+        ) not in self._checked_tasks:
+            check_task(config)
+            self._checked_tasks.add(task)
+        return Job(list(overrides), str(composed.hydra.sweep.subdir), config)
 
-
-def _check_some_job_can_start(configs: list[Config]) -> None:
-    """Say once what would otherwise fail every job, such as a missing file."""
-    errors = []
-    for config in configs:
-        try:
-            with cpu_settings():
-                set_up(config)
-        except LonglagError as error:
-            errors.append(error)
-        except (Exception, SystemExit):  # the job will meet this again, and keep its traceback
+    def _claim(self, configs: list[Config]) -> None:
+        if self._claimed:
             return
-        else:
-            return
-    raise errors[0]
+        check_sweep_directory(self.path)
+        check_some_job_can_start(configs)
+        self._lock.enter_context(locked(self.path))
+        self._claimed = True
+        name = self.master.hydra.job.config_name
+        self._callbacks.on_multirun_start(self.master, config_name=name, taken_over=True)
 
+    def _launch(self, jobs: list[Job]) -> None:
+        folders = [self.path / job.subdir for job in jobs]
+        if shared := next((folder for folder, n in Counter(folders).items() if n > 1), None):
+            raise LonglagError(f"Two jobs would share {shared}. Make hydra.sweep.subdir differ between jobs.")
+        self._claim([job.config for job in jobs])
+        for job, folder in zip(jobs, folders, strict=True):
+            with (
+                locked(folder) if folder.exists() else nullcontext()
+            ):  # a cluster's job can outlive its sweep
+                check_directory(job.config, RunDirectory(folder))
+        RunDirectory(self.path).write(SWEEP, OmegaConf.to_yaml(self.master))
+        typed = [typed_values(job.overrides) for job in jobs]
+        several = {key.lstrip("+") for key, values in self.choices.items() if len(values) > 1}
+        given = typed_values([f"{key}={values[0]}" for key, values in self.choices.items() if values])
+        for job, folder, own in zip(jobs, folders, typed, strict=True):
+            if not (folder / CONFIG).exists():  # so that the report counts jobs that never start
+                RunDirectory(folder).write_config(job.config)
+            swept = [key for key, value in own.items() if key in several or given.get(key) != value]
+            RunDirectory(folder).write_overrides(own, swept)
+        self.started, first = True, len(self.folders)
+        self.folders += [folder for folder in folders if folder not in self.folders]
+        launcher = Plugins.instance().instantiate_launcher(**self._plugin_arguments())
+        words = [[*job.overrides, f"hydra.sweep.subdir={quoted(job.subdir)}"] for job in jobs]
+        size = self.master.hydra.sweeper.get("max_batch_size") or len(words)
+        for start in range(0, len(words), size):
+            for ended in launcher.launch(words[start : start + size], initial_job_idx=first + start):
+                _ = ended.return_value  # raises what the job has raised
 
-def _finish(sweep: Sweep) -> Counter[str]:
-    if sweep.path is None:
-        return Counter()
-    try:
-        if any(sweep.path.glob("**/config.yaml")):
-            _settle(sweep.path, sweep.jobs)
-            from longlag.report import write_report
-
-            write_report([sweep.path])
-    finally:
-        counts = _summarise(sweep.path, sweep.jobs)
-    return counts
-
-
-def _settle(path: Path, jobs: list[Path]) -> dict[Path, dict[str, Any]]:
-    """Each job's result. One that says `running` but has no process was killed."""
-    results = {}
-    for job in jobs or sorted(
-        file.parent for file in path.glob("**/config.yaml") if "wandb" not in file.relative_to(path).parts
-    ):
-        directory = RunDirectory(job)
-        results[job] = directory.result()
-        if results[job].get("status") == "running":
-            with suppress(LonglagError, OSError), locked(job):
-                results[job] = result = directory.result()
-                if result["status"] == "running":
-                    result["status"] = "interrupted"
-                    directory.write_result(result)
-    return results
-
-
-def _summarise(path: Path, jobs: list[Path]) -> Counter[str]:
-    results = _settle(path, jobs)
-    counts = Counter(result.get("status", "not started") for result in results.values())
-    total = f"{len(results)} job{'s' * (len(results) != 1)}"
-    print(f"{total} in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
-    if counts.keys() - ENDED:
-        print(f"To go on, run the same command with hydra.sweep.dir={shlex.quote(str(path))}")
-    return counts
+    def _plugin_arguments(self) -> dict[str, Any]:
+        context = HydraContext(config_loader=self.loader, callbacks=self._callbacks)  # type: ignore[arg-type]
+        return {"hydra_context": context, "task_function": job_module.job, "config": self.master}

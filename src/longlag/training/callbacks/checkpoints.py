@@ -15,9 +15,9 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.utilities import move_data_to_device
 
 from longlag.runs.directory import RunDirectory
-from longlag.runs.format import FORMAT
+from longlag.runs.format import FORMAT, read_checkpoint
 from longlag.training.callbacks.monitor import Monitor
-from longlag.training.saved import load_weights, read_checkpoint
+from longlag.training.saved import load_weights
 
 
 class CheckpointFiles(TorchCheckpointIO):
@@ -55,7 +55,7 @@ class Checkpoints(Checkpoint):
 
     def save(self, trainer: pl.Trainer) -> None:
         if self._saved_step != trainer.global_step:
-            self.monitor.history.save()
+            self.monitor.history.save_progress()
             self.save_best(trainer)
             trainer.save_checkpoint(self.directory.checkpoint("last"), weights_only=False)
             self._saved_step = trainer.global_step

@@ -8,7 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from longlag.training.signals import STOPS, interrupt, set_handlers
+from longlag.training.signals import STOPS, interrupt, requested_stops, set_handlers
 
 # submitit requeues a job from its handler of SIGUSR2, and lets SIGTERM pass.
 SIGNALS = (*STOPS, *([signal.SIGUSR2] if hasattr(signal, "SIGUSR2") else []))
@@ -29,10 +29,13 @@ class SaveOnSignal(pl.Callback):
     def holding(self) -> Iterator[None]:
         handled = [number for number in SIGNALS if callable(signal.getsignal(number))]
         self._handlers = set_handlers(dict.fromkeys(handled, self._hold))
+        self._held += requested_stops
         try:
             yield
         finally:
             set_handlers(self._handlers)
+            # If training raised, no step will hand these on, and a sweep must stop all the same.
+            requested_stops.extend(n for n in self._held if self._handlers.get(n) is interrupt)
 
     def on_train_start(self, *_: Any) -> None:
         # Lightning has just added a handler of its own, which would stop the run unsaved.
