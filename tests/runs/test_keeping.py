@@ -46,13 +46,13 @@ def test_a_mistyped_limit_keeps_the_results_and_can_be_lowered(add_plugin, monke
 def test_epochs_can_be_lowered_to_those_done(add_plugin, monkeypatch):
     add_plugin("trap", TRAP)
     Path("text.txt").write_text("some text. " * 12)
-    words = ["cell=trap", "task=language_model", "task.path=text.txt", "trainer.max_steps=-1", "cell.at=2"]
+    words = ["cell=trap", "task=language_model", "task.path=text.txt", "trainer.max_steps=-1", "cell.at=12"]
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setenv("TRAP", "SIGTERM")
         train("run", *words, "trainer.max_epochs=1000")
     with pytest.raises(LonglagError, match="no limit can be lower"):
         train("run", *words, "trainer.max_epochs=1")
-    assert train("run", *words, "trainer.max_epochs=3")["status"] == "finished"
+    assert train("run", *words, "trainer.max_epochs=6")["status"] == "finished"
 
 
 def test_a_schedule_that_depends_on_the_length_keeps_it(tmp_path):

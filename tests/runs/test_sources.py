@@ -167,7 +167,7 @@ def test_no_command_imports_from_inside_a_run(restart, module_run, tmp_path, cap
             ["probe", path],
             ["predict", path, f"{path}/metrics.csv"],
             ["test", path, "--lengths=9"],
-            [*tiny("cell=module", f"init_from={path}"), f"hydra.run.dir={tmp_path}/next"],
+            ["-m", *tiny(f"init_from={path}/checkpoints/last.ckpt"), f"hydra.run.dir={tmp_path}/next"],
         ):
             assert main(words) == 1
             assert "never executed" in capsys.readouterr().err

@@ -83,8 +83,11 @@ class SequenceModel(nn.Module):
         size = 0
         for module in self.stack.modules():
             if isinstance(module, Recurrent):
-                with torch.random.fork_rng(devices=[]), torch.no_grad():  # a first state may be random
+                # A first state may be random, and a cell in training mode may take the call for a batch.
+                training, module.cell.training = module.cell.training, False
+                with torch.random.fork_rng(devices=[]), torch.no_grad():
                     size += sum(part.numel() for part in module.cell.initial_state(1))
+                module.cell.training = training
             elif isinstance(module, Mixer):
                 size += module.state_size(length)
             elif isinstance(module, CausalConvolution):

@@ -106,7 +106,8 @@ class History:
                 del new[0]
             elif len(lines) > 1:
                 self._size -= len(lines.pop())
-            replace_tail(self.directory.path / METRICS, self._size, b"".join(new))
+            if new:
+                replace_tail(self.directory.path / METRICS, self._size, b"".join(new))
             lines += new
             self._size += sum(map(len, new))
         self._on_disk = lines

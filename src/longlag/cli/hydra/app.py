@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -25,6 +24,7 @@ from longlag.cli.summary import close_sweep
 from longlag.errors import LonglagError
 from longlag.registry import cells, tasks
 from longlag.runs.plugins import check_no_plugins_inside
+from longlag.training.init_from import source_of
 from longlag.training.signals import Interrupted, interruptible
 
 USAGE = """\
@@ -103,7 +103,7 @@ def _run_hydra(argv: list[str]) -> Sweep | None:
     """Train the single run that the arguments describe, or return their sweep, which has not begun."""
     words = for_hydra(argv, group_names())
     for source in values_given(words, "init_from"):
-        check_no_plugins_inside(Path(source))
+        check_no_plugins_inside(source_of(source)[0])
     store_groups()
     app = hydra.main(config_path=STOCK_PATH, config_name=use_local_conf(), version_base="1.3")(job.job)
     # Hydra takes its arguments from sys.argv alone, and so does Lightning for the processes that it starts.

@@ -162,7 +162,7 @@ def explained(error: Exception) -> LonglagError:
         key, equals, value = error.override.partition("=")
         as_text = f" If it is text, write {shlex.quote(f'{key}={quoted(value)}')}." if equals else ""
         advice = "Write key=value without spaces, a sweep as a,b or range(3), and a list as [a,b]"
-        reason = str(error).splitlines()[-1].rstrip(".") if "while evaluating" in str(error) else advice
+        reason = next((line for line in str(error).splitlines() if "while evaluating" in line), advice)
         return LonglagError(f"Cannot read {error.override!r}. {reason}.{as_text}")
     lines = str(error).partition("Config search path")[0].strip().splitlines()
     cause = [line for line in str(error.__cause__ or "").splitlines()[:1] if line not in str(error)]

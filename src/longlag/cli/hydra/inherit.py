@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from longlag.runs.directory import RunDirectory
+from longlag.runs.plugins import check_targets
 from longlag.training.init_from import source_of
 
 GROUPS = ("cell", "task", "block")
@@ -17,9 +18,11 @@ def inherit(values: dict[str, Any], typed: Collection[str], defaults_of: Callabl
 
     `typed` has the keys on the command line, and `defaults_of(group, name)` gives a choice's defaults.
     """
-    source = RunDirectory(source_of(str(values["init_from"]))[0]).config()
+    path = source_of(str(values["init_from"]))[0]
+    source = RunDirectory(path).config()
     if source is None or "experiment" in typed:
         return  # a missing run is reported when its weights are needed, and a resumed run does not need them
+    check_targets(source, path)  # they are about to pass for the user's own
     theirs = source.model_dump()
     stock = yaml.safe_load(resources.files("longlag.conf").joinpath("config.yaml").read_text("utf-8"))
     for section in (*GROUPS, "model"):

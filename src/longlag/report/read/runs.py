@@ -18,12 +18,11 @@ import yaml
 
 from longlag.errors import LonglagError
 from longlag.report.read.profiles import Profiles, read_profiles
+from longlag.runs.format import FORMAT, INNER_FOLDERS
 
 T = TypeVar("T")
 Places = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-FORMAT = 1
-"""The newest `format` of result.json that this version reads."""
 OUTCOMES = ("finished", "diverged", "failed", "unfinished", "unreadable")
 FLOW_FILE = "gradient_flow.parquet"
 DAMAGE = (OSError, ValueError, KeyError, yaml.YAMLError, pa.ArrowException)
@@ -155,7 +154,7 @@ def _run_directories(folder: Path, seen: set[Path]) -> Iterator[Path]:
         seen.add(real)
         present = _RUN_FILES.intersection(files)
         is_run = len(present) > 1 or any(_only_a_run_has(path / name) for name in present)
-        inner = ("wandb", "checkpoints") if is_run else ()
+        inner = INNER_FOLDERS if is_run else ()
         wanted = (name for name in children if not name.startswith(".") and name not in inner)
         children[:] = sorted(wanted, key=lambda name: (len(name), name))
         if is_run:
