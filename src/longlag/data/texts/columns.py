@@ -70,7 +70,7 @@ def labels_before_texts(file: File, classes: Collection[str] = ()) -> Table | No
         fits = set(firsts) <= set(map(label_key, classes))
     elif not marked:
         fits = has_few_values(firsts) and not has_labels_at_an_end(list(lines.values()))
-    if not fits:
+    if not (fits and rows):
         return None
     for number, (_, text) in rows:
         if re.match("__label__", text):
