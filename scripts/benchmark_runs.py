@@ -127,7 +127,7 @@ def _train_with_stopwatches(arguments: list[str]) -> int:
     from longlag.training.callbacks.probe import Probe
 
     began = time.perf_counter()
-    from longlag.training.tracking import Tracker
+    from longlag.training.tracking.tracker import Tracker
 
     spent = {"probes": 0.0, "wandb": time.perf_counter() - began, "files": 0.0}
 

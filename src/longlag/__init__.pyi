@@ -40,4 +40,4 @@ from .task import Shortcut as Shortcut
 from .task import Split as Split
 from .task import Task as Task
 from .training.callbacks.gradient_flow import GradientFlowCallback as GradientFlowCallback
-from .training.watcher import watch as watch
+from .training.tracking.watcher import watch as watch

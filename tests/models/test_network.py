@@ -8,7 +8,7 @@ from torch import nn
 import longlag
 from longlag import Batch, LonglagError
 from longlag.models.model import SequenceModel, Sizes
-from longlag.training.truncation import run_truncated
+from longlag.training.updates.truncation import run_truncated
 
 LENGTHS = torch.tensor([9, 1, 4, 2])
 

@@ -12,8 +12,8 @@ from training.harness import assert_same_run, column_of, config_of, result_of, t
 from longlag import LonglagError
 from longlag.cli import main
 from longlag.training import load_run
-from longlag.training.optimizers import without_decay
 from longlag.training.setup import set_up
+from longlag.training.updates.optimizers import without_decay
 
 PLAIN = ["trainer.log_every_n_steps=1", "trainer.gradient_clip_val=0", "probe.enabled=false"]
 BOUNDED = """

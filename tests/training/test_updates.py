@@ -10,7 +10,7 @@ import longlag
 from longlag.flow.regulariser import pascanu
 from longlag.training import load_run
 from longlag.training.setup import set_up
-from longlag.training.truncation import run_truncated
+from longlag.training.updates.truncation import run_truncated
 
 TEXT = "the quick brown fox jumps over the lazy dog; " * 20
 

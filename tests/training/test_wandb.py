@@ -14,7 +14,7 @@ from training.harness import TRAP, rows_of, tiny, train, wandb_records
 import longlag
 from longlag.cli import main
 from longlag.training import load_run
-from longlag.training.charts import chart
+from longlag.training.tracking.charts import chart
 
 
 def test_scalars_and_curves_read_back_as_they_are_on_disk(tmp_path):

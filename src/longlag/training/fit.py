@@ -17,13 +17,13 @@ from longlag.training.callbacks.probe import Probe
 from longlag.training.callbacks.progress import Progress
 from longlag.training.callbacks.resume import ExactResume
 from longlag.training.data import TaskData
-from longlag.training.loggers import HistoryLogger
 from longlag.training.module import SequenceModule
 from longlag.training.setup import Setup
+from longlag.training.tracking.loggers import HistoryLogger
 from longlag.training.trainer import build_all, make_trainer, quiet, step_limits, steps_per_epoch
 
 if TYPE_CHECKING:
-    from longlag.training.tracking import Tracker
+    from longlag.training.tracking.tracker import Tracker
 
 
 class Fit:
@@ -74,7 +74,7 @@ class Fit:
         """Train to the end, or until the run diverges."""
         checkpoint = self.checkpoints.resume_from()
         if self.directory.writes and self.config.logger.wandb_mode != "disabled":
-            from longlag.training.tracking import Tracker
+            from longlag.training.tracking.tracker import Tracker
 
             self.tracker = Tracker(self.config, self.history, group)
         try:

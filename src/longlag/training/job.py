@@ -4,6 +4,7 @@ import gc
 import logging
 import shlex
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,6 +29,9 @@ from longlag.training.unused_settings import unused_settings
 
 if TYPE_CHECKING:
     from longlag.training.fit import Fit
+
+COLLECT_SECONDS = 10
+_collected = time.monotonic()
 
 
 def run_job(
@@ -60,8 +64,19 @@ def run_job(
             line = closing_line(result, directory.path) + (" (done earlier)" if done else "")
             print(line, file=sys.stderr if result["status"] == "failed" else sys.stdout, flush=True)
         if not done:
-            gc.collect()  # Lightning's objects refer to each other, so a finished model would linger
+            _free_finished_jobs()
     return result
+
+
+def _free_finished_jobs() -> None:
+    """Lightning's objects refer to each other, so a finished model lingers until garbage is collected.
+
+    That takes a quarter of a second, so short jobs share one collection, unless they hold a GPU's memory.
+    """
+    global _collected
+    if time.monotonic() - _collected > COLLECT_SECONDS or torch.cuda.is_initialized():
+        gc.collect()
+        _collected = time.monotonic()
 
 
 def _begin(config: Config, directory: RunDirectory, typed: dict[str, str] | None) -> dict[str, Any]:
@@ -85,7 +100,7 @@ def _begin(config: Config, directory: RunDirectory, typed: dict[str, str] | None
 
 def _catch_up_wandb(config: Config, directory: RunDirectory, group: str | None) -> None:
     if directory.writes and config.logger.wandb_mode != "disabled":
-        from longlag.training.tracking import catch_up
+        from longlag.training.tracking.tracker import catch_up
 
         try:
             catch_up(config, directory, group)

@@ -16,10 +16,10 @@ from longlag.config import Config
 from longlag.flow.regulariser import pascanu
 from longlag.training.batches import ScoredBatch
 from longlag.training.evaluate import Evaluation, step_losses
-from longlag.training.optimizers import build_optimizer
-from longlag.training.schedule import Schedule
 from longlag.training.setup import Setup
-from longlag.training.truncation import detached, run_truncated
+from longlag.training.updates.optimizers import build_optimizer
+from longlag.training.updates.schedule import Schedule
+from longlag.training.updates.truncation import detached, run_truncated
 
 
 class SequenceModule(pl.LightningModule):

@@ -49,7 +49,7 @@ def _measure(run: "SavedRun", arguments: argparse.Namespace) -> "Findings":
     from longlag.flow.lags import last_scored
     from longlag.report.write.probe import Findings, GateSummary
     from longlag.training.batches import select_rows
-    from longlag.training.probing import probe
+    from longlag.training.tracking.probing import probe
 
     if not all(weight.isfinite().all() for weight in run.model.parameters()):
         raise LonglagError("This checkpoint's weights are not finite. Probe an earlier one.")

@@ -11,8 +11,8 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from longlag.cli.hydra.inherit import inherit
 from longlag.cli.hydra.arguments import quoted
+from longlag.cli.hydra.inherit import inherit
 from longlag.config import Config
 from longlag.config.optimization import SGD, Adam, Decay, RMSprop
 from longlag.config.targets import RUN_DIR, replaced

@@ -6,7 +6,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import WandbLogger
 
-from longlag.training.watcher import Profiles
+from longlag.training.tracking.watcher import Profiles
 
 
 class GradientFlowCallback(Profiles, pl.Callback):

@@ -9,8 +9,8 @@ import pytorch_lightning as pl
 import torch
 
 from longlag.runs.history import History
-from longlag.training.loggers import log_scalars
 from longlag.training.module import SequenceModule
+from longlag.training.tracking.loggers import log_scalars
 
 
 class Diverged(Exception):

@@ -12,9 +12,9 @@ from longlag.runs.history import History
 from longlag.task import Batch
 from longlag.training.batches import on_device, select_rows
 from longlag.training.callbacks.probe_plan import Workload, default_batch_size, first_gap, is_probe_step
-from longlag.training.loggers import log_scalars
 from longlag.training.module import SequenceModule
-from longlag.training.probing import probe
+from longlag.training.tracking.loggers import log_scalars
+from longlag.training.tracking.probing import probe
 
 
 class Probe(pl.Callback):

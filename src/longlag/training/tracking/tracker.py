@@ -15,7 +15,7 @@ from longlag.config import Config
 from longlag.runs.directory import RunDirectory
 from longlag.runs.format import WANDB
 from longlag.runs.history import History
-from longlag.training.charts import diagnostic_charts, profile_charts, profile_heat_map
+from longlag.training.tracking.charts import diagnostic_charts, profile_charts, profile_heat_map
 
 HEAT_MAP_SECONDS = 60
 FINISH_SECONDS = 120

@@ -101,7 +101,7 @@ class Profiles:
         import wandb
 
         from longlag.report.draw.lag_map import heat_map
-        from longlag.training.charts import profile_charts
+        from longlag.training.tracking.charts import profile_charts
 
         profile = self.profiles[step]
         try:

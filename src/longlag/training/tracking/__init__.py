@@ -1,0 +1,1 @@
+"""Where measurements go: Lightning's loggers and wandb, from a run or from a model that is watched."""
