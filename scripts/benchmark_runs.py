@@ -120,8 +120,7 @@ def share(_: int) -> None:
 
 def _train_with_stopwatches(arguments: list[str]) -> int:
     """Two runs of a minute differ by more than what is to be measured, so time the parts within one."""
-    from longlag.cli.train import main
-
+    from longlag.cli import main
     from longlag.runs.history import History
     from longlag.training.callbacks.monitor import Monitor
     from longlag.training.callbacks.probe import Probe

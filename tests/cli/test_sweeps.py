@@ -129,6 +129,7 @@ def test_a_sweep_keeps_no_config_of_an_earlier_job(add_plugin, no_report, monkey
         configs.append(weakref.ref(config))
 
     monkeypatch.setattr(app, "job", watched)
+    monkeypatch.setattr("longlag.training.job.COLLECT_SECONDS", 0)
     assert main(["-m", *tiny("trainer.max_steps=0", "seed=0,1,2,3"), "hydra.sweep.dir=sweep"]) == 0
     assert alive[-1] == [False, False, False]
 
