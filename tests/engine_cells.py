@@ -1,6 +1,9 @@
 """Cells that each stress one part of the compiler, and the comparison with the float64 eager loop."""
 
+import contextlib
 import copy
+from collections import OrderedDict
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +12,8 @@ from torch import nn
 
 import longlag
 from longlag import Cell, Recurrent, registry
+from longlag.engine import kernels
+from longlag.engine.cpu.cost import Cost
 
 
 class Written(Cell):
@@ -195,3 +200,13 @@ CATALOGUE = sorted(name for name in dir(torchrecurrent) if name.endswith("Cell")
 def catalogue_cell(name, input_size=5, hidden_size=13):
     options = {"target": f"torchrecurrent.{name}", "project": name == "IntersectionRNNCell"}
     return longlag.make_cell("module", input_size, hidden_size, **options)
+
+
+@contextlib.contextmanager
+def planned_as(plan):
+    """New kernels take this plan, `rows` or `stages`, whatever the cell."""
+    with (
+        mock.patch.object(kernels, "_kernels", OrderedDict()),
+        mock.patch.object(Cost, "suits_stages", plan == "stages"),
+    ):
+        yield

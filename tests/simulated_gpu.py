@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from longlag.engine import fused
+from longlag.engine import fused, kernels
 from longlag.engine.gpu import kernel, launcher, ptx
 
 program = SimpleNamespace()
@@ -139,6 +139,7 @@ def install(layout):
     interpreter._patch_lang = lambda _: None
     launcher.compiled, kernel.layouts = Compiled, lambda *_: [layout]
     precision = getattr(layout, "precision", "ieee")
-    fused._entries.clear()
-    fused._back_end = lambda traced, _: kernel.GpuKernel(traced, torch.device("cpu"), precision, 132)
+    fused._records.clear()
+    kernels._kernels.clear()
+    kernels._build = lambda traced, _: kernel.GpuKernel(traced, torch.device("cpu"), precision, 132)
     fused.verify = lambda *_: None  # the tests make the same comparison, and the interpreter is slow

@@ -26,3 +26,8 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
         items = [map_leaves(function, item) for item in nested]
         return type(nested)(*items) if hasattr(nested, "_fields") else type(nested)(items)
     return function(nested)
+
+
+def map_only(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
+    """`map_leaves` for the leaves of one kind."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, nested)

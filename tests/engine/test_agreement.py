@@ -8,6 +8,7 @@ from engine_cells import ODD, STOCK, Written, arguments, assert_agrees, errors, 
 import longlag
 from longlag import Recurrent
 from longlag.engine import fused, reference
+from longlag.engine.trace.constants import flatten
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +27,8 @@ def test_a_cell_agrees_with_and_without_padding(name):
 def test_the_plan_run_by_torch_is_the_cell(name):
     cell = ODD[name]()
     x, state, lengths = arguments(cell, 4, 5)
-    kernel, tensors = fused.kernel_for(cell, x, state)
-    flat = kernel.plan.constants.flatten(kernel.plan.constants.sources(tensors))
-    got = reference.run(kernel.plan, x, state, lengths, flat)
+    found, sources = fused.fused_for(cell, x, state)
+    got = reference.run(found.kernel.step, x, state, lengths, flatten(sources))
     torch.testing.assert_close(got, Recurrent(cell, "eager")(x, state, lengths))
 
 

@@ -62,7 +62,7 @@ def test_a_layer_imports_no_training_library():
     Recurrent(stock_cell("lstm"), "fused")(torch.randn(2, 3, 3))
     code = """import sys, torch, longlag
 longlag.Recurrent(longlag.make_cell("lstm", 3, 19), "fused")(torch.randn(5, 7, 3))[0].sum().backward()
-print(*{"numba", "triton", "pytorch_lightning", "hydra", "wandb"} & set(sys.modules))"""
+print(*{"numba", "pytorch_lightning", "hydra", "wandb"} & set(sys.modules))"""
     assert python(code) == []
 
 

@@ -129,8 +129,7 @@ def hooks_a_tensor(s, x, h):
 
 
 REFUSED = {
-    "dropout": (lambda s, x, h: F.dropout(plain(s, x, h), 0.5, s.training), "random numbers"),
-    "noise": (lambda s, x, h: plain(s, x, h) + torch.randn(12), "random numbers"),
+    "weight drop": (lambda s, x, h: F.linear(h, F.dropout(s.r.weight, 0.5)) + s.w(x), "whole matrix"),
     "python's random": (lambda s, x, h: plain(s, x, h) * (random.random() < 2), "random numbers"),
     "buffer update": (lambda s, x, h: plain(s, x, h) * s.buffer.add_(0.1), "in place"),
     "counter": (counts, "changes an attribute"),
@@ -183,11 +182,9 @@ def test_what_cannot_be_traced_is_refused_or_runs_eagerly_and_leaves_no_mark(nam
 
 
 @pytest.mark.filterwarnings("ignore:.*eager loop")
-def test_dropout_is_fused_in_evaluation_only_and_hooks_are_called():
-    layer = Recurrent(Written(REFUSED["dropout"][0]))
-    for training, engine in ((False, "fused"), (True, "eager"), (False, "fused")):
-        layer.train(training)(X)
-        assert layer.engine_used == engine
+def test_a_hook_added_later_is_called():
+    layer = Recurrent(Written(plain))
+    layer(X)
     calls = []
     layer.cell.u.register_forward_hook(lambda *_: calls.append(1))
     layer(X)

@@ -18,8 +18,9 @@ from longlag.engine.gpu.layouts import layouts
 from longlag.engine.gpu.program import Program
 from longlag.engine.gpu.rows import Rows
 from longlag.engine.gpu.tiling import Tiles
-from longlag.engine.plan import make_plan
-from longlag.engine.trace import trace
+from longlag.engine.plan.rows.plan import make_plan
+from longlag.engine.trace.reads import Reads
+from longlag.engine.trace.tracer import trace
 
 CARDS = {80: 108, 90: 132}  # multiprocessors
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
@@ -53,7 +54,7 @@ def test_the_shape_follows_the_size():
 
 def plan_of(cell):
     shapes = [part.shape[1:] for part in cell.initial_state(1)]
-    return make_plan(trace(cell, shapes, torch.device("cpu")), read_next=False)
+    return make_plan(trace(cell, shapes, torch.device("cpu"), Reads()).step, for_gpu=True)
 
 
 def interpret(layout, cells, batch, floor=2e-6):

@@ -1,17 +1,30 @@
 """Picks the engine for a call."""
 
 import warnings
+from types import ModuleType
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from longlag.cell import Cell, State
-from longlag.engine import eager, fused
+from longlag.engine import eager
 from longlag.engine.graph import Unsupported
 
 Engine = Literal["auto", "fused", "eager"]
 _said: set[str] = set()
+
+
+def kernel_source(cell: Cell, x: Tensor, state: State) -> str:
+    return _fused().fused_for(cell, x, state)[0].kernel.source(len(x))
+
+
+def _fused() -> ModuleType:
+    """The compiler. It is slow to import, and it cannot be imported at all if torch has moved its tracer."""
+    try:
+        from longlag.engine import fused
+    except ImportError as error:
+        raise Unsupported(f"the compiler cannot be imported: {error}") from error
+    return fused
 
 
 def run(
@@ -22,10 +35,8 @@ def run(
     # A single step, as in sampling, has no loop to fuse and would not repay packing the weights.
     if x.numel() and (engine == "fused" or (engine == "auto" and x.shape[1] > 1)):
         try:
-            # torch.compile must leave a kernel alone.
-            call = torch.compiler.disable(fused.run) if torch.compiler.is_compiling() else fused.run
-            y, state = call(cell, x, state, lengths)
-            return y, state, "fused"
+            if result := _fused().run(cell, x, state, lengths, engine == "fused"):
+                return result[0], result[1], "fused"
         except Unsupported as error:
             if engine == "fused":
                 raise Unsupported(f"{name} cannot run fused: {error}") from error.__cause__

@@ -38,7 +38,10 @@ class _Shielded:
 
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._writes: bool | None = True if torch.is_inference_mode_enabled() else None
+        self._writes: bool | None = None
+        # Writes are seen by a private counter. Where there is none, every step gets copies.
+        if torch.is_inference_mode_enabled() or not hasattr(Tensor, "_version"):
+            self._writes = True
 
     def __call__(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         if self._writes is not False:

@@ -1,5 +1,6 @@
 """A compiled kernel as an operation of autograd."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor
 
 from longlag.engine import reference
-from longlag.engine.plan import Plan
+from longlag.engine.graph import Step
+from longlag.engine.trace.constants import flatten
 
 
 class Kernel(Protocol):
     """A back end. Rows of `x` and `d_y` are contiguous; a gradient of None is zero."""
 
-    plan: Plan
+    step: Step
     tolerance: float
     """A relative error beyond this, over a few steps, is no rounding error."""
 
@@ -24,64 +26,89 @@ class Kernel(Protocol):
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]: ...
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The output, the last state, and what `backward` needs if `keep` is set."""
 
     def backward(
         self, saved: Sequence[Tensor], d_y: Tensor, d_last: Sequence[Tensor | None], with_input: bool
-    ) -> tuple[Tensor | None, list[Tensor], Tensor]: ...
+    ) -> tuple[Tensor | None, list[Tensor], Tensor]:
+        """The gradients of the input, of the first state, and of the flat vector of constants."""
 
 
 def run(
-    kernel: Kernel, tensors: Sequence[Tensor], x: Tensor, state: Sequence[Tensor], lengths: Tensor | None
+    kernel: Kernel, sources: Sequence[Tensor], x: Tensor, state: Sequence[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The output and the last state, given the tensors of the cell's snapshot."""
-    sources = kernel.plan.constants.sources(tensors)
+    """The output and the last state, given the tensors that make up the vector of constants."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*sources, x, *state)):
         y, *last = _Fused.apply(kernel, lengths, x, *state, *sources)
     else:
-        y, last, _ = kernel.forward(_rows(x), state, lengths, kernel.plan.constants.flatten(sources), False)
+        y, last, _ = kernel.forward(_rows(x), state, lengths, flatten(sources), False)
     return y, tuple(last)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a tensor's values are the floats at its address.
+
+    They are not for a sparse tensor, a lazy negation, the zeros that autograd makes without memory, the
+    tensors of `vmap` and other transforms, or a subclass with operations of its own.
+    """
+    try:
+        return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.data_ptr() != 0 and not tensor.is_neg()
+    except RuntimeError:
+        return False
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, lengths: Tensor | None, x: Tensor, *rest: Tensor) -> Any:
-        parts = len(kernel.plan.state_widths)
-        flat = kernel.plan.constants.flatten(rest[parts:])
-        y, last, saved = kernel.forward(_rows(x), rest[:parts], lengths, flat, True)
+        parts = len(kernel.step.state)
+        y, last, saved = kernel.forward(_rows(x), rest[:parts], lengths, flatten(rest[parts:]), True)
         ctx.kernel, ctx.inputs = kernel, 1 + len(rest)
         ctx.save_for_backward(lengths, x, *rest, *saved)
         ctx.set_materialize_grads(False)
         return y, *last
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor | None, *d_last: Tensor | None) -> Any:
+    def backward(ctx: Any, *arriving: Tensor | None) -> Any:
         kernel: Kernel = ctx.kernel
         lengths, *tensors = ctx.saved_tensors
         inputs, saved = tensors[: ctx.inputs], tensors[ctx.inputs :]
-        if torch.is_grad_enabled() or not all(map(_plain, (d_y, *d_last))):
-            return None, None, *_through_torch(kernel.plan, lengths, inputs, (d_y, *d_last))
-        x, state, sources = inputs[0], inputs[1 : 1 + len(d_last)], inputs[1 + len(d_last) :]
+        if torch.is_grad_enabled() or not all(d is None or has_memory(d) for d in arriving):
+            return None, None, *_through_torch(kernel.step, lengths, inputs, arriving)
+        (x, *rest), (d_y, *d_last) = inputs, arriving
         if d_y is None:
-            d_y = x.new_zeros(kernel.plan.output_width).expand(*x.shape[:2], -1)
+            d_y = x.new_zeros(kernel.step.output.width).expand(*x.shape[:2], -1)
         d_x, d_first, d_flat = kernel.backward(saved, _rows(d_y), d_last, ctx.needs_input_grad[2])
-        d_sources = d_flat.split_with_sizes(
-            [*(s.numel() for s in sources), len(kernel.plan.constants.numbers)]
-        )
-        pairs = zip((*d_first, *d_sources), (*state, *sources), ctx.needs_input_grad[3:], strict=False)
-        return None, None, d_x, *(d.view(like.shape) if needed else None for d, like, needed in pairs)
+        d_sources = d_flat.split_with_sizes([source.numel() for source in rest[len(d_last) :]])
+        pairs = zip((*d_first, *d_sources), rest, ctx.needs_input_grad[3:], strict=True)
+        gradients = [d_x, *(d.view(like.shape) if needed else None for d, like, needed in pairs)]
+        # Autograd skips what the loss does not depend on. A kernel sends zeros through it, and zero times an
+        # infinite slope is NaN.
+        if (
+            x.is_cpu
+            and any(d is None for d in arriving)
+            and _has_nan(d_flat, d_x, gradients[1 : len(arriving)])
+        ):
+            gradients = _through_torch(kernel.step, lengths, inputs, arriving)
+        return None, None, *gradients
+
+
+def _has_nan(d_flat: Tensor, d_x: Tensor | None, d_first: Sequence[Tensor | None]) -> bool:
+    """A NaN that arises at any step reaches the weights, or else runs back to the first step."""
+    parts = [d_flat, None if d_x is None else d_x[:, 0], *d_first]
+    return any(math.isnan(part.sum()) for part in parts if part is not None)
 
 
 def _through_torch(
-    plan: Plan, lengths: Tensor | None, inputs: Sequence[Tensor], arriving: Sequence[Tensor | None]
+    step: Step, lengths: Tensor | None, inputs: Sequence[Tensor], arriving: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """The gradients that a kernel cannot give: differentiable ones, and batches of them."""
+    """The gradients that a kernel cannot give, such as differentiable ones and batches of them."""
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         # Views keep apart the gradients of inputs that are the same tensor, or computed from one another.
         x, *rest = inputs = [tensor.view_as(tensor) for tensor in inputs]
-        parts = len(plan.state_widths)
-        y, last = reference.run(plan, x, tuple(rest[:parts]), lengths, plan.constants.flatten(rest[parts:]))
+        parts = len(step.state)
+        y, last = reference.run(step, x, tuple(rest[:parts]), lengths, flatten(rest[parts:]))
     pairs = [
         (out, d) for out, d in zip((y, *last), arriving, strict=True) if d is not None and out.requires_grad
     ]
@@ -93,13 +120,6 @@ def _through_torch(
         torch.autograd.grad(outputs, wanted, gradients, create_graph=differentiable, allow_unused=True)
     )
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
-
-
-def _plain(tensor: Tensor | None) -> bool:
-    functorch = torch._C._functorch
-    return tensor is None or not (
-        functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
-    )
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -1,103 +1,155 @@
-"""Finds or builds the kernel for a call, or says why there is none."""
+"""Finds or makes the trace of a cell as it is now and runs its kernel, or says why there is none."""
 
 import contextlib
-import importlib.util
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from longlag.cell import Cell, State
-from longlag.engine import function
+from longlag.engine import function, kernels
+from longlag.engine.context import refuse_context
+from longlag.engine.cpu.cost import Cost
 from longlag.engine.graph import Unsupported
-from longlag.engine.plan import make_plan
-from longlag.engine.snapshot import Snapshot
-from longlag.engine.trace import Trace, trace
+from longlag.engine.trace.constants import Constants
+from longlag.engine.trace.noise import Draw, with_noise
+from longlag.engine.trace.reads import Reads
+from longlag.engine.trace.snapshot import Snapshot
+from longlag.engine.trace.tracer import trace
 from longlag.engine.verify import verify
 
-_MOST_ENTRIES = 64
+# A cell goes back and forth between a few settings, such as training and evaluation.
+_MOST_VERSIONS = 8
 
 
 @dataclass
-class _Entry:
-    kernel: function.Kernel | None = None
-    refusal: str | None = None
+class Fused:
+    """A kernel, with the way from one cell's tensors to its arguments."""
+
+    kernel: function.Kernel
+    constants: Constants
+    draws: list[Draw]
+    cost: Cost
     by_batch: dict[int, str | None] = field(default_factory=dict)
     """The batch sizes at which the kernel was compared with the eager loop, with any refusal."""
 
+    def run(self, sources: Sequence[Tensor], x: Tensor, state: State, lengths: Tensor | None) -> Any:
+        x = with_noise(x, lengths, self.draws) if self.draws else x
+        return function.run(self.kernel, sources, x, state, lengths)
 
-_entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+
+@dataclass
+class _Record:
+    """What is known of one cell object."""
+
+    reads: Reads = field(default_factory=Reads)
+    versions: list[tuple[list[Any], Fused | str]] = field(default_factory=list)
+    """The facts that each trace holds for, with its kernel or its refusal. The last used comes first."""
+
+
+_records: dict[int, _Record] = {}
 _lock = threading.RLock()
 
 
-def run(cell: Cell, x: Tensor, state: State, lengths: Tensor | None) -> tuple[Tensor, State]:
-    """The fused layer's output and last state. Under autocast it computes in float32."""
-    if torch.is_autocast_enabled(x.device.type):
-        with torch.autocast(x.device.type, enabled=False):
+@torch.compiler.disable
+def run(
+    cell: Cell, x: Tensor, state: State, lengths: Tensor | None, always: bool
+) -> tuple[Tensor, State] | None:
+    """The fused layer's output and last state. Under autocast it computes in float32.
+
+    Without `always`, the result is None where the eager loop would be faster.
+    """
+    autocast = torch.is_autocast_enabled(x.device.type)
+    with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
+        if autocast:
             x, *parts = (t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in (x, *state))
-            return run(cell, x, tuple(parts), lengths)
-    kernel, tensors = kernel_for(cell, x, state)
-    return function.run(kernel, tensors, x, state, lengths)
+            state = tuple(parts)
+        fused, sources = fused_for(cell, x, state)
+        # A trace is made outside these modes, so a step that asks about them would get the wrong answer.
+        modes = {
+            "is_autocast_enabled": autocast,
+            "is_inference_mode_enabled": torch.is_inference_mode_enabled(),
+        }
+        for question, answer in modes.items():
+            if answer and question in _records[id(cell)].reads.calls:
+                raise Unsupported(f"its step calls torch.{question}")
+        if always or x.is_cuda or fused.cost.repays(*x.shape[:2], torch.is_grad_enabled()):
+            return fused.run(sources, x, state, lengths)
+        return None
 
 
-def kernel_for(cell: Cell, x: Tensor, state: State) -> tuple[function.Kernel, list[Tensor]]:
-    """The verified kernel for the cell as it is now, and the tensors that it reads."""
-    _refuse_context(x, state)
-    snapshot = Snapshot(cell)
-    key = (snapshot.key, x.device, tuple(part.shape[1:] for part in state), x.is_cuda and _gpu_precision())
+def fused_for(cell: Cell, x: Tensor, state: State) -> tuple[Fused, list[Tensor]]:
+    """The verified kernel for the cell as it is now, and the tensors that make up its constants."""
+    refuse_context(x, state)
+    setting = [
+        x.device,
+        x.is_cuda and kernels.gpu_precision(),
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+    ]
+    setting += [part.shape[1:] for part in state]
     with _lock:
-        entry = _entries.get(key)
-        if entry is None:
-            entry = _entries[key] = _build(cell, x, state)
-            if len(_entries) > _MOST_ENTRIES:
-                _entries.popitem(last=False)
-        _entries.move_to_end(key)
-        if entry.kernel is None:
-            raise Unsupported(entry.refusal)
-        batch = x.shape[0]
-        if batch not in entry.by_batch:
-            entry.by_batch[batch] = _refusal_at(batch, entry.kernel, cell, snapshot.tensors, state)
-    if refusal := entry.by_batch[batch]:
+        if id(cell) not in _records:
+            _records[id(cell)] = _Record()
+            weakref.finalize(cell, _records.pop, id(cell), None)
+        record = _records[id(cell)]
+        if (found := _find(cell, record, setting)) is None:
+            version = _build(cell, record.reads, x, state)
+            record.versions[_MOST_VERSIONS - 1 :] = []
+            record.versions.insert(0, (Snapshot(cell, record.reads).facts + setting, version))
+            found = _find(cell, record, setting)
+        if found is None:
+            raise Unsupported("one of its attributes looks different each time that it is read")
+        fused, tensors, sources = found
+        if len(x) not in fused.by_batch:
+            fused.by_batch[len(x)] = _first_use(fused, cell, tensors, state)
+    if refusal := fused.by_batch[len(x)]:
         raise Unsupported(refusal)
-    return entry.kernel, snapshot.tensors
+    return fused, sources
 
 
-def _build(cell: Cell, x: Tensor, state: State) -> _Entry:
+def _find(cell: Cell, record: _Record, setting: list[Any]) -> tuple[Fused, list[Tensor], list[Tensor]] | None:
+    snapshot = Snapshot(cell, record.reads)
+    facts = snapshot.facts + setting
+    for index, (known, version) in enumerate(record.versions):
+        if known != facts:
+            continue
+        if isinstance(version, str):
+            raise Unsupported(version)
+        if (sources := version.constants.sources(snapshot.tensors)) is not None:
+            record.versions.insert(0, record.versions.pop(index))
+            return version, snapshot.tensors, sources
+    return None
+
+
+def _build(cell: Cell, reads: Reads, x: Tensor, state: State) -> Fused | str:
     try:
-        with _recording():
-            return _Entry(_back_end(trace(cell, [part.shape[1:] for part in state], x.device), x.device))
+        with _plain_autograd():
+            traced = trace(cell, [part.shape[1:] for part in state], x.device, reads)
+            kernel = kernels.kernel_of(traced.step, x.device)
+            return Fused(kernel, traced.constants, traced.draws, Cost.of(traced.step))
     except Unsupported as error:
-        return _Entry(refusal=str(error))
+        return str(error)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        return _Entry(refusal=f"the compiler failed on it: {type(error).__name__}: {error}")
+        return f"the compiler failed on it: {type(error).__name__}: {error}"
 
 
-def _back_end(traced: Trace, device: torch.device) -> function.Kernel:
-    if device.type == "cpu":
-        from longlag.engine.cpu.rows.kernel import CpuKernel
+def _first_use(fused: Fused, cell: Cell, tensors: list[Tensor], state: State) -> str | None:
+    """Check the kernel at a batch size, and give any refusal. A back end may have others to try."""
 
-        return CpuKernel(make_plan(traced))
-    if importlib.util.find_spec("triton") is None:
-        raise Unsupported("GPU kernels need Triton, which is not installed")
-    from longlag.engine.gpu.kernel import GpuKernel
+    def loop(stand_ins: Sequence[Tensor], *arguments: Any) -> Any:
+        return fused.run(fused.constants.sources(stand_ins) or [], *arguments)
 
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    return GpuKernel(traced, device, _gpu_precision(), multiprocessors)
-
-
-def _refusal_at(
-    batch: int, kernel: function.Kernel, cell: Cell, tensors: list[Tensor], state: State
-) -> str | None:
-    """Compile and run the kernel for the first time at a batch size. A back end may have others to try."""
     while True:
         try:
-            with _recording():
-                verify(kernel, cell, tensors, batch, state)
+            with _plain_autograd():
+                verify(loop, fused.kernel.tolerance, cell, tensors, state)
             return None
         except (MemoryError, torch.OutOfMemoryError):
             raise
@@ -105,36 +157,14 @@ def _refusal_at(
             refusal = str(error)
         except Exception as error:
             refusal = f"its kernel failed on first use: {type(error).__name__}: {error}"
-        if not kernel.fall_back(batch):
+        if not fused.kernel.fall_back(len(state[0])):
             return refusal
 
 
-def _gpu_precision() -> str:
-    """What torch's settings give cuDNN's recurrent layers."""
-    return "tf32" if torch.backends.cudnn.rnn.fp32_precision == "tf32" else "ieee"  # type: ignore[attr-defined]
-
-
 @contextlib.contextmanager
-def _recording() -> Iterator[None]:
-    """Autograd on, and kept from the caller's hooks, such as those of activation checkpointing."""
+def _plain_autograd() -> Iterator[None]:
+    """The caller's gradient mode, without inference mode and without hooks such as those of checkpointing."""
+    enabled = torch.is_grad_enabled()
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.data, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), hooks:
+    with torch.inference_mode(False), torch.set_grad_enabled(enabled), hooks:
         yield
-
-
-def _refuse_context(x: Tensor, state: State) -> None:
-    if x.device.type not in ("cpu", "cuda"):
-        raise Unsupported(f"kernels run on the CPU and on CUDA, not on {x.device.type}")
-    for tensor in (x, *state):
-        if tensor.dtype != torch.float32:
-            what = "the input" if tensor is x else "a part of the state"
-            raise Unsupported(f"kernels compute in float32, and {what} is {tensor.dtype}")
-        if tensor.device != x.device:
-            raise Unsupported(f"the input is on {x.device} and the state on {tensor.device}")
-    if (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch.jit.is_tracing()
-    ):
-        raise Unsupported("a kernel cannot run under torch.func, forward-mode gradients or a tracer")

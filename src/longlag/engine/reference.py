@@ -1,58 +1,53 @@
-"""Runs a plan in torch. It gives fused layers their higher derivatives, and tests their oracle."""
+"""Runs a traced step in torch. It gives fused layers their higher derivatives, and tests their oracle."""
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from longlag.engine import eager
-from longlag.engine.graph import Node, ancestors, terms
-from longlag.engine.plan import Placed, Plan
+from longlag.engine.graph import REDUCTIONS, Node, Step, ancestors
 
 _SPECIAL: dict[str, Callable[..., Tensor]] = {
     "stop": torch.detach,
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
-    "sum": lambda a: a.sum(1, keepdim=True),
-    "max": lambda a: a.amax(1, keepdim=True),
-    "spread": lambda a: a,
 }
 
 
 def run(
-    plan: Plan, x: Tensor, state: tuple[Tensor, ...], lengths: Tensor | None, flat: Tensor
+    step: Step, x: Tensor, state: tuple[Tensor, ...], lengths: Tensor | None, flat: Tensor
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """What a kernel computes from the same arguments, differentiable by autograd."""
-    nodes = ancestors(node for _, node in (*plan.forward.emitted, *plan.forward.carried))
-    weights = {node: flat[torch.from_numpy(node.attr.copy())] for node in nodes if node.op == "weight"}
-    matrices = {
-        node: flat[torch.cat([torch.from_numpy(matrix.copy()) for _, matrix in terms(node)])]
-        for node in nodes
-        if node.op == "product"
-    }
+    nodes = ancestors(step.roots)
+    fixed = {node: _constant(node, flat) for node in nodes if node.op in ("weight", "product", "gather")}
 
-    def step(x_t: Tensor, parts: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        leaves = {"input": x_t, "state": torch.cat([part.reshape(len(x_t), -1) for part in parts], 1)}
+    def one_step(x_t: Tensor, parts: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
         values: dict[Node, Tensor] = {}
         for node in nodes:
             args = [values[arg] for arg in node.args]
-            if node.op in leaves:
-                value = leaves[node.op].narrow(1, node.attr, node.width)
-            elif node.op in ("literal", "one"):
-                value = flat.new_full((), 1 if node.op == "one" else node.attr)
+            if node.op in ("input", "state"):
+                value = x_t if node.op == "input" else parts[node.attr].reshape(len(x_t), -1)
+            elif node.op == "literal":
+                value = flat.new_full((), node.attr)
             elif node.op == "weight":
-                value = weights[node]
+                value = fixed[node]
             elif node.op == "product":
-                value = torch.cat(args, 1) @ matrices[node]
+                value = args[0] @ fixed[node]
+            elif node.op == "gather":
+                value = torch.cat(args, 1).index_select(1, fixed[node])
+            elif node.op in REDUCTIONS:
+                lines = args[0].unflatten(1, (node.width, -1))
+                value = lines.sum(2) if node.op == "sum" else lines.amax(2)
             else:
                 value = (_SPECIAL.get(node.op) or getattr(torch, node.op))(*args).to(flat.dtype)
             values[node] = value.expand(len(x_t), node.width)
+        new = (values[node].reshape(part.shape) for node, part in zip(step.new_state, parts, strict=True))
+        return values[step.output], tuple(new)
 
-        def joined(placed: Placed) -> Tensor:
-            return torch.cat([values[node] for _, node in placed], 1)
+    return eager.run(one_step, step.output.width, x, state, lengths)
 
-        new = joined(plan.forward.carried).split(plan.state_widths, 1)
-        return joined(plan.forward.emitted), tuple(
-            n.reshape(p.shape) for n, p in zip(new, parts, strict=True)
-        )
 
-    return eager.run(step, plan.output_width, x, state, lengths)
+def _constant(node: Node, flat: Tensor) -> Tensor:
+    table = torch.from_numpy(np.array(node.attr[0] if node.op == "product" else node.attr, np.int64))
+    return table.to(flat.device) if node.op == "gather" else flat[table]

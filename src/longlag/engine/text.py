@@ -1,7 +1,7 @@
 """What the generated source of both back ends has in common."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 _OPERATORS = {
     "add": "{} + {}",
@@ -40,6 +40,23 @@ class Source:
             self("pass")
         self._depth -= 1
 
+    @contextlib.contextmanager
+    def loops(self, counts: Mapping[str, int]) -> Iterator[None]:
+        """Nested loops, with each name from 0 to its count."""
+        with contextlib.ExitStack() as stack:
+            for name, count in counts.items():
+                stack.enter_context(self.block(f"for {name} in range({count})"))
+            yield
+
+    def strips(self, size: int, width: int) -> Iterator[tuple[str, int]]:
+        """The first column and the width of the whole strips of a row, in a loop, and then of the rest."""
+        whole = size - size % width
+        if whole:
+            with self.block(f"for j in range(0, {whole}, {width})" if whole > width else None):
+                yield "j" if whole > width else "0", width
+        if whole < size:
+            yield str(whole), size - whole
+
 
 def expression(op: str, args: Sequence[str], prefix: str = "") -> str:
     """An element-wise operation. `prefix` names the module that has the function."""
@@ -47,4 +64,4 @@ def expression(op: str, args: Sequence[str], prefix: str = "") -> str:
 
 
 def plus(*terms: str | int) -> str:
-    return " + ".join(str(term) for term in terms if term) or "0"
+    return " + ".join(str(term) for term in terms if term and term != "0") or "0"

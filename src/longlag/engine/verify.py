@@ -1,42 +1,87 @@
 """Compares a kernel with the eager loop over a few steps: the last guard against a trace that is wrong."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from longlag.cell import Cell, State
-from longlag.engine import eager, function
+from longlag.engine import eager
 from longlag.engine.graph import Unsupported
+from longlag.nested import map_only
 
+Loop = Callable[[Sequence[Tensor], Tensor, State, Tensor | None], tuple[Tensor, State]]
+"""From the cell's tensors, the input, the first state and the lengths, to the output and the last state."""
 _STEPS = 3
+# Rounding can move a value across a kink, which changes its gradient. With this few distinct samples that is
+# rare at any batch size, and it does not happen in each of several tries.
+_DISTINCT, _TRIES = 7, 3
 
 
-def verify(kernel: function.Kernel, cell: Cell, tensors: Sequence[Tensor], batch: int, like: State) -> None:
-    """Raise unless outputs, states and gradients agree at this batch size. Nothing else is changed."""
-    generator = torch.Generator().manual_seed(0)
+def verify(fused: Loop, tolerance: float, cell: Cell, tensors: Sequence[Tensor], like: State) -> None:
+    """Raise unless every output and gradient agrees at this batch size. Nothing else is changed."""
+
+    def by_eager(stand_ins: Sequence[Tensor], *arguments: Any) -> tuple[Tensor, State]:
+        with _Replacing(tensors, stand_ins):
+            return eager.run(cell.forward, cell.output_size, *arguments)
+
+    for padded in (False, True):
+        calls = (functools.partial(_results, cell, tensors, like, padded, seed) for seed in range(_TRIES))
+        if not any(_agree(call(fused), call(by_eager), tolerance) for call in calls):
+            raise Unsupported(f"its kernel and the eager loop disagree at batch size {len(like[0])}")
+
+
+class _Replacing(TorchFunctionMode):
+    """Puts stand-ins in the place of the cell's tensors, whose own gradients would call the user's hooks."""
+
+    def __init__(self, tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._by_id = dict(zip(map(id, tensors), stand_ins, strict=True))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_only(
+            Tensor, lambda tensor: self._by_id.get(id(tensor), tensor), (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+def _results(
+    cell: Cell, tensors: Sequence[Tensor], like: State, padded: bool, seed: int, loop: Loop
+) -> list[list[Tensor]]:
+    """Groups of results whose rounding errors are of one size."""
+    generator, device = torch.Generator().manual_seed(seed), like[0].device
+    samples = torch.arange(len(like[0]), device="cpu") % _DISTINCT
 
     def noise(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu").to(like[0].device)
+        drawn = torch.rand(_DISTINCT, *shape, generator=generator, dtype=torch.float32, device="cpu")
+        return drawn[samples].to(like[0])
 
     # Positive values keep logarithms, roots and divisors of the state or the input defined.
-    x = (noise(batch, _STEPS, cell.input_size) + 0.1).requires_grad_()
-    state = tuple((noise(batch, *part.shape[1:]) / 2 + 0.1).requires_grad_() for part in like)
-    seeds = [noise(batch, _STEPS, cell.output_size) - 0.5, *(noise(*part.shape) - 0.5 for part in state)]
+    x = (noise(_STEPS, cell.input_size) + 0.1).requires_grad_()
+    state = tuple((noise(*part.shape[1:]) / 2 + 0.1).requires_grad_() for part in like)
+    lengths = ((samples + _STEPS - 1) % (_STEPS + 1)).to(device) if padded else None
+    stand_ins = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        y, last = loop(stand_ins, x, state, lengths)
+    outputs = [y, *last]
+    groups = [[output] for output in outputs]
+    if torch.is_grad_enabled():
+        loss = sum(((output * (noise(*output.shape[1:]) - 0.5)).sum() for output in outputs), 0 * x.sum())
+        weights = [tensor for tensor in stand_ins if tensor.requires_grad]
+        gradients = torch.autograd.grad(loss, [x, *state, *weights], materialize_grads=True)
+        groups.append(list(gradients))
+    return groups
 
-    def results(y: Tensor, last: State) -> list[Tensor]:
-        loss = torch.stack([(out * seed).sum() for out, seed in zip((y, *last), seeds, strict=True)]).sum()
-        # Gradients of weights are left out, since asking for them would call the user's hooks on them.
-        gradients = (
-            torch.autograd.grad(loss, [x, *state], materialize_grads=True) if loss.requires_grad else ()
-        )
-        return [y, *last, *gradients]
 
-    expected = results(*eager.run(cell.forward, cell.output_size, x, state, None))
-    got = results(*function.run(kernel, tensors, x, state, None))
-    for a, b in zip(got, expected, strict=False):
-        # A kink that rounding moves, or an overflow, may spoil a few elements; a wrong trace spoils many.
-        a, b = a.detach().flatten(), b.detach().flatten()
-        scale = b.nan_to_num(0, 0, 0).abs().max()
-        if ((a - b).abs() > kernel.tolerance * scale + 1e-6).float().mean() > 0.1:
-            raise Unsupported(f"its kernel and the eager loop disagree at batch size {batch}")
+def _agree(got: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Tensor]], tolerance: float) -> bool:
+    for ours, theirs in zip(got, expected, strict=True):
+        scales = [float(b.detach().abs().nan_to_num(0, 0).max()) if b.numel() else 0.0 for b in theirs]
+        for a, b, scale in zip(ours, theirs, scales, strict=True):
+            # A gradient that is zero in exact arithmetic has the rounding error of the others.
+            allowed = tolerance * (scale + 1e-2 * max(scales)) + 1e-30
+            if not torch.allclose(a, b, rtol=0, atol=allowed, equal_nan=True):
+                return False
+    return True

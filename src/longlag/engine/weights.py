@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from longlag.engine.graph import ZERO, Indices
-from longlag.engine.plan import Plan, aligned
+from longlag.engine.graph import ZERO, Indices, aligned
 
 
 class Packer:
@@ -22,18 +22,19 @@ class Packer:
         self._blocks += [indices.ravel(), np.full(self._size - start - indices.size, ZERO, np.int32)]
         return start
 
-    def order(self, plan: Plan, device: torch.device) -> Tensor:
-        """The indices that `index_select` takes from the flat vector of constants."""
+    def order(self, constants: int, device: torch.device) -> Tensor:
+        """The indices that `index_select` takes from a flat vector of that many constants."""
         indices = np.concatenate(self._blocks, dtype=np.int32)
-        indices[indices < 0] += len(plan.constants.trainable)
+        indices[indices < 0] += constants
         return torch.from_numpy(indices).to(device)
 
 
 class Unpacker:
     """Gives the flat vector's gradient from a kernel's sums, by blocks of indices and their places there."""
 
-    def __init__(self, plan: Plan, blocks: list[tuple[Indices, Indices]], device: torch.device) -> None:
-        trainable = plan.constants.trainable
+    def __init__(
+        self, trainable: NDArray[np.bool_], blocks: list[tuple[Indices, Indices]], device: torch.device
+    ) -> None:
         self._size = len(trainable)
         target = np.concatenate([np.zeros(0, np.int32), *(indices.ravel() for indices, _ in blocks)])
         source = np.concatenate([np.zeros(0, np.int32), *(places.ravel() for _, places in blocks)])

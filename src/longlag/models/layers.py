@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from longlag.cell import Cell, State, describe
-from longlag.engine import choice, fused
+from longlag.engine import choice
 from longlag.engine.choice import Engine
 from longlag.errors import LonglagError, unknown
 
@@ -42,7 +42,7 @@ class Recurrent(nn.Module):
         """The generated kernel for the device that the cell is on. Raises if the cell cannot be fused."""
         state = self.cell.initial_state(batch_size)
         x = state[0].new_zeros(batch_size, 1, self.cell.input_size)
-        return fused.kernel_for(self.cell, x, state)[0].source(batch_size)
+        return choice.kernel_source(self.cell, x, state)
 
     def checked(self, x: Tensor, state: State | None, lengths: Lengths) -> tuple[State, Tensor | None]:
         """The first state and the lengths that a call would use, or an error that names the bad argument."""

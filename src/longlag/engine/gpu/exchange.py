@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from longlag.engine.gpu.tiling import BLOCK, Split, Tiles
 from longlag.engine.gpu.writer import IDENTITY
-from longlag.engine.graph import Node
-from longlag.engine.plan import aligned
+from longlag.engine.graph import Node, aligned
 from longlag.engine.text import Source
 
 

@@ -12,9 +12,8 @@ from longlag.engine.eager import live_steps
 from longlag.engine.gpu.launcher import Launcher, Tensors
 from longlag.engine.gpu.layouts import layouts
 from longlag.engine.gpu.program import Layout
-from longlag.engine.graph import ZERO, Indices, ancestors, terms
-from longlag.engine.plan import Plan, aligned, make_plan
-from longlag.engine.trace import Trace
+from longlag.engine.graph import MOVES, ZERO, Indices, Step, Unsupported, aligned, ancestors, terms
+from longlag.engine.plan.rows.plan import Plan, make_plan
 from longlag.engine.weights import Unpacker
 
 # A narrower input is multiplied inside the loop, which spares memory and two launches.
@@ -22,13 +21,15 @@ _PROJECTED_FROM = 17
 
 
 class GpuKernel:
-    def __init__(self, trace: Trace, device: torch.device, precision: str, multiprocessors: int) -> None:
-        self.plan = make_plan(trace, read_next=False)
+    def __init__(self, step: Step, device: torch.device, precision: str, multiprocessors: int) -> None:
+        self.step, self.plan = step, make_plan(step, for_gpu=True)
+        if any(node.op in MOVES for node in ancestors(self.plan.forward.roots())):
+            raise Unsupported("on a GPU, a rearrangement of more than 16 runs of columns is not fused")
         self.tolerance = 2e-2 if precision == "tf32" else 1e-3
         self._device, self._precision, self._multiprocessors = device, precision, multiprocessors
-        to_input = _to_input(self.plan) if trace.input.width < _PROJECTED_FROM else None
+        to_input = _to_input(self.plan) if step.input.width < _PROJECTED_FROM else None
         if to_input is None:
-            self.loop = plan = make_plan(trace, project=True, read_next=False)
+            self.loop = plan = make_plan(step, project=True, for_gpu=True)
         else:
             self.loop = plan = replace(self.plan, backward=replace(self.plan.backward, emitted=[]))
         self._to_input, self._projection = self._on_device(to_input), self._on_device(plan.projection)
@@ -45,7 +46,7 @@ class GpuKernel:
         blocks = [(i, places[r - low : r - low + i.shape[0], c : c + i.shape[1]]) for r, c, i in plan.outers]
         if plan.projection is not None:
             blocks.append((plan.projection, places.size + np.arange(plan.projection.size)))
-        self._unpack = Unpacker(plan, blocks, device)
+        self._unpack = Unpacker(plan.trainable, blocks, device)
 
     def source(self, batch: int) -> str:
         return self._launcher(batch).program.source

@@ -42,6 +42,11 @@ def pow(x: tl.tensor, power: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a % b
+
+
+@triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 

@@ -14,7 +14,7 @@ from longlag.engine.gpu import language
 from longlag.engine.gpu.program import Layout, Program
 from longlag.engine.gpu.streams import ARGUMENTS
 from longlag.engine.gpu.tiling import Tiles
-from longlag.engine.plan import Plan
+from longlag.engine.plan.rows.plan import Plan
 
 KINDS = ARGUMENTS | {"order": "*i32", "size": "i32"}
 
@@ -53,7 +53,7 @@ class Launcher:
 
     def __init__(self, plan: Plan, layout: Layout, device: torch.device) -> None:
         self.program = Program(plan, layout)
-        order = self.program.weights.order(plan, torch.device("cpu"))
+        order = self.program.weights.order(len(plan.trainable), torch.device("cpu"))
         for span in self.program.rounded:
             order[span].bitwise_not_()
         self._order = order.to(device)

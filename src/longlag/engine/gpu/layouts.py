@@ -6,7 +6,7 @@ from longlag.engine.gpu.program import Layout, writer_for
 from longlag.engine.gpu.rows import Rows
 from longlag.engine.gpu.tiling import BLOCK, Tiles
 from longlag.engine.graph import Unsupported, ancestors
-from longlag.engine.plan import Plan
+from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.text import Source
 from longlag.engine.weights import Packer
 

@@ -4,7 +4,7 @@ from longlag.engine.gpu.relay import RelayWriter
 from longlag.engine.gpu.rows import Rows, RowsWriter
 from longlag.engine.gpu.tiling import Tiles
 from longlag.engine.gpu.writer import HEADER, Writer
-from longlag.engine.plan import Plan
+from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.text import Source
 from longlag.engine.weights import Packer
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from longlag.engine.gpu.tiles import TilesWriter
-from longlag.engine.schedule import Stage, schedule
+from longlag.engine.plan.rows.schedule import Stage, schedule
 
 
 class RelayWriter(TilesWriter):

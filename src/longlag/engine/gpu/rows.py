@@ -13,8 +13,8 @@ import numpy as np
 
 from longlag.engine.gpu.segments import Segment, segments
 from longlag.engine.gpu.writer import SHARED_BYTES, Writer, balanced
-from longlag.engine.graph import Node, Unsupported
-from longlag.engine.plan import Plan, aligned
+from longlag.engine.graph import Node, Unsupported, aligned
+from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.text import Source
 from longlag.engine.weights import Packer
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from longlag.engine.graph import Node
-from longlag.engine.plan import Pass, Plan
+from longlag.engine.plan.rows.plan import Pass, Plan
 from longlag.engine.text import Source
 
 # `source` is the input, or backward the output's gradient; `result` the output, or the input's gradient.

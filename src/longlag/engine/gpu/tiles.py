@@ -11,8 +11,8 @@ import numpy as np
 from longlag.engine.gpu.exchange import Exchange
 from longlag.engine.gpu.tiling import BLOCK, SUMS_BYTES, Split, Tiles
 from longlag.engine.gpu.writer import Writer
-from longlag.engine.graph import Node
-from longlag.engine.plan import Plan, aligned
+from longlag.engine.graph import Node, aligned
+from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.text import Source
 from longlag.engine.weights import Packer
 

@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from longlag.engine.gpu.segments import Segment, segments
 from longlag.engine.gpu.writer import SHARED_BYTES
-from longlag.engine.graph import Node, Unsupported
-from longlag.engine.plan import aligned
+from longlag.engine.graph import Node, Unsupported, aligned
 
 BLOCK = 16
 SUMS_BYTES = 4 * BLOCK * 8  # a block's product with eight samples

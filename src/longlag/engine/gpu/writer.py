@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from longlag.engine.gpu.streams import ARGUMENTS, Streams
-from longlag.engine.graph import ONE, REDUCTIONS, Indices, Node, ancestors, terms
-from longlag.engine.plan import Plan
-from longlag.engine.schedule import Stage, schedule
+from longlag.engine.graph import REDUCTIONS, Indices, Node, ancestors, terms
+from longlag.engine.plan.rows.nodes import ONE
+from longlag.engine.plan.rows.plan import Plan
+from longlag.engine.plan.rows.schedule import Stage, schedule
 from longlag.engine.text import Source, expression
 from longlag.engine.weights import Packer
 
@@ -28,7 +29,7 @@ HEADER = (
 # What a kernel can declare on any card, less some for Triton.
 SHARED_BYTES = 47 * 1024
 IDENTITY = {"sum": "0.0", "max": "-float('inf')"}
-_BUILT_IN = ("abs", "cos", "erf", "exp", "floor", "log", "sin", "sqrt")
+_BUILT_IN = ("abs", "cos", "erf", "exp", "floor", "fma", "log", "sin", "sqrt")
 
 
 def balanced(addends: Sequence[str]) -> str:

@@ -32,11 +32,16 @@ def _compile(source: str) -> bytes:
     machine, module = _machine(), llvm.parse_assembly(str(translate(source)))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    # The source has its vectors and its unrolling already.
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    # The source has its vectors and its unrolling already, so little is left to do before code generation.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return bytes(machine.emit_object(module))
 
 

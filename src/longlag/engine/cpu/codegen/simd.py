@@ -23,7 +23,7 @@ def _binary(instruction: str, swap: bool = False) -> Callable[["Lanes", "Lanes |
     def operator(self: "Lanes", other: "Lanes | float") -> "Lanes":
         a, b = self.value, self.like(other).value
         a, b = (b, a) if swap else (a, b)
-        # LLVM is never free to fuse a product with a sum, since it might do so in one pass and not in another.
+        # LLVM may not fuse a product with a sum by itself: it might do so in one pass and not in another.
         if instruction in ("fadd", "fsub") and "fmul" in (
             getattr(a, "opname", None),
             getattr(b, "opname", None),
@@ -180,6 +180,7 @@ def maximum(a: Lanes, b: Lanes) -> Lanes:
 FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, log, log1p, erf, maximum, fma)},
     "abs": lambda x: abs(x),
+    "fmod": lambda a, b: a.new(a.builder.frem(a.value, b.value)),
     "sqrt": lambda x: x.llvm("sqrt"),
     "floor": lambda x: x.llvm("floor"),
     "sin": lambda x: x.llvm("sin"),

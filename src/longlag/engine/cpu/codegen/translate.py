@@ -60,9 +60,6 @@ class _Module:
             kind = ir.FunctionType(WORD, [WORD] * len(tree.args.args))
             function = self._functions[python] = ir.Function(self.module, kind, python.__name__)
             function.linkage = "internal"
-            if generated:
-                # A generated function is a long loop, and a copy of it at each call would only slow compiling.
-                function.attributes.add("noinline")
             _Function(self, function, python).write(tree)
         return self._functions[python]
 

@@ -1,7 +1,7 @@
 """The functions that CPU kernels call: on vectors of floats of any length, and on tables of integers.
 
-`load(row + j, 20)` reads twenty floats from column `j` on. They lie in as many registers as they need, and the
-spare lanes of the last one hold no meaning.
+`load(row + j, 20)` reads twenty floats from column `j` on. They lie in as many registers as they need, and
+the spare lanes of the last one hold no meaning.
 """
 
 import functools

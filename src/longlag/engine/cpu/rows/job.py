@@ -21,6 +21,7 @@ class Job(NamedTuple):
     multiply: int
     accumulate: int
     weights: int
+    tables: int
     flag: int
     """Forward, whether to keep the tape; backward, whether the input needs a gradient."""
     source: int
@@ -51,7 +52,7 @@ class Job(NamedTuple):
 # of this step, the next, and the samples' last; a table of source and result rows, and this step's offsets.
 # Only the backward step uses the last four.
 STEP = (
-    "rows, going, tape, following, last, table, source_at, result_at, work, weights, multiply, "
+    "rows, going, tape, following, last, table, source_at, result_at, work, weights, tables, multiply, "
     "arriving, leaving, kept, with_input"
 )
 OUTER = "rows, tape, kept, sums, accumulate"

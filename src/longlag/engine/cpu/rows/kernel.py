@@ -10,26 +10,27 @@ from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
 from longlag.engine.cpu.rows.job import Job
 from longlag.engine.cpu.rows.program import Program
-from longlag.engine.cpu.shared import address, gather, shared_routine
-from longlag.engine.plan import Plan
+from longlag.engine.cpu.shared import address, gather, shared_routine, shares_for
+from longlag.engine.graph import Step
+from longlag.engine.plan.rows.plan import make_plan
 from longlag.engine.weights import Unpacker
 
 # Weights of this many floats stay in a core's second-level cache.
 _CACHED_WEIGHTS = 1 << 16
-# A thread is worth waking for this many multiply-adds.
-_WORK_PER_THREAD = 1 << 19
 _KEPT_ROWS = 96
 
 
-class CpuKernel:
+class RowKernel:
     tolerance = 1e-3
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.plan = plan = make_plan(step)
         self._program = program = Program(plan)
         self._source = str(program.source)
-        self._order = program.packer.order(plan, torch.device("cpu"))
-        self._unpack = Unpacker(plan, program.sum_places, torch.device("cpu"))
+        self._order = program.packer.order(len(plan.trainable), torch.device("cpu"))
+        self._tables = program.tables.tensor()
+        self._unpack = Unpacker(plan.trainable, program.sum_places, torch.device("cpu"))
         # Small blocks keep a step's rows in cache; large ones read large weights less often.
         self._block = 16 if self._order.shape[0] <= 2 * _CACHED_WEIGHTS else 64
 
@@ -42,10 +43,8 @@ class CpuKernel:
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The output, the last state, and what `backward` needs if `keep` is set."""
         batch, time, _ = x.shape
-        work = batch * time * (self._order.shape[0] + 64 * self._program.tape_width) // 2
-        shares = max(1, min(torch.get_num_threads(), batch, work // _WORK_PER_THREAD))
+        shares = shares_for(x, self._order.shape[0] + 64 * self._program.tape_width)
         each = -(-batch // shares)
         records = each * (time + 1) if keep else 3 * min(each, self._block)
         tape = buffers.empty(shares, records * self._program.tape_width)
@@ -61,7 +60,6 @@ class CpuKernel:
     def backward(
         self, saved: Sequence[Tensor], d_y: Tensor, d_last: Sequence[Tensor | None], with_input: bool
     ) -> tuple[Tensor | None, list[Tensor], Tensor]:
-        """The gradients of the input, of the flattened first state, and of the flat vector of constants."""
         plan, (batch, time, _) = self.plan, d_y.shape
         d_x = buffers.empty(batch, time, plan.input_width) if with_input else None
         if d_x is not None and sum(node.width for _, node in plan.backward.emitted) < plan.input_width:
@@ -109,6 +107,7 @@ class CpuKernel:
             multiply=shared_routine("multiply"),
             accumulate=shared_routine("accumulate"),
             weights=address(weights),
+            tables=address(self._tables),
             flag=flag,
             source=address(source),
             source_batch=source.stride(0),

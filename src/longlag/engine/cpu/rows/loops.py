@@ -66,7 +66,7 @@ def _step(
     source_at, result_at, work = t * job.source_time, t * job.result_width, table + 16 * job.block
     call(
         job.step, live, going, tape, following, last, table, source_at, result_at, work, job.weights,
-        job.multiply, arriving, leaving, kept, job.flag,
+        job.tables, job.multiply, arriving, leaving, kept, job.flag,
     )  # fmt: skip
 
 

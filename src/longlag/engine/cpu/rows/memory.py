@@ -4,20 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from longlag.engine.cpu.codegen.target import target
-from longlag.engine.graph import Node
-from longlag.engine.plan import Plan, aligned
+from longlag.engine.cpu.products import stride
+from longlag.engine.graph import Node, aligned
+from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.weights import Packer
 
 Place = tuple[str, int]
-
-
-def stride(columns: int) -> int:
-    """An odd number of cache lines, so that successive rows fall into different cache sets."""
-    return aligned(columns) | 16
-
-
-def vectors(columns: int) -> int:
-    return -(-columns // target().lanes)
 
 
 def runs(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -6,17 +6,16 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from longlag.engine.cpu.codegen.target import TILE_ROWS, target
+from longlag.engine.cpu.moves import Tables, pairs
+from longlag.engine.cpu.products import depths, packed, packed_places, stride, vectors
 from longlag.engine.cpu.rows import job
-from longlag.engine.cpu.rows.memory import Memory, Place, runs, stride, vectors
+from longlag.engine.cpu.rows.memory import Memory, Place, runs
 from longlag.engine.cpu.rows.rowwise import RowWriter
-from longlag.engine.graph import ZERO, Indices, Node, terms
-from longlag.engine.plan import Plan, aligned
-from longlag.engine.schedule import for_input_only, schedule
+from longlag.engine.graph import MOVES, Indices, Node, aligned, terms
+from longlag.engine.plan.rows.plan import Plan
+from longlag.engine.plan.rows.schedule import for_input_only, schedule
 from longlag.engine.text import Source, plus
 from longlag.engine.weights import Packer
-
-# A panel of about this many floats stays in the first-level cache while all samples pass it.
-_PANEL = 4096
 
 
 class Program:
@@ -26,7 +25,7 @@ class Program:
         self.plan, self.source, self.packer = plan, Source(), Packer()
         self.tape_width, self.kept_width = stride(plan.tape_width), stride(plan.kept_width)
         self.carry_width = stride(sum(plan.state_widths))
-        self.sums_size = 16
+        self.sums_size, self.tables = 16, Tables(self.source)
         self._fetched = False
         self.source("from longlag.engine.cpu.codegen.vector import *")
         self.work_width = stride(max(self._write_step(backward) for backward in (False, True)))
@@ -45,6 +44,7 @@ class Program:
                 rows.copy_input()
             for index, stage in enumerate(stages):
                 self._write_products(memory, [node for node in stage.mixed if node.op == "product"], optional)
+                self._write_moves(memory, [node for node in stage.mixed if node.op in MOVES], optional)
                 rows.stage(stage, stages[index + 1 :], first=index == 0)
         return memory.work_width
 
@@ -62,10 +62,23 @@ class Program:
             with self.source.block("if with_input" if skippable else None):
                 for (name, start), depth in _stretches(operands):
                     a = f"{plus(name, start)}, {memory.strides[name]}, {depth}"
-                    b = f"weights + {self.packer.add(_packed(matrix[done : done + depth]))}"
+                    b = f"weights + {self.packer.add(packed(matrix[done : done + depth]))}"
                     ahead = "0, 0" if skippable else self._ahead(depth, matrix.shape[1], memory.backward)
                     self.source(f"call(multiply, rows, {a}, {b}, {c}, {int(done > 0)}, {ahead})")
                     done += depth
+
+    def _write_moves(self, memory: Memory, nodes: Sequence[Node], optional: Collection[Node]) -> None:
+        for node in nodes:
+            row, column = memory.homes[node] = memory.allocate(node.width)
+            with (
+                self.source.block("if with_input" if node in optional else None),
+                self.source.block("for r in range(rows)"),
+            ):
+                places = [
+                    (plus(memory.address(memory.home(arg)[0]), memory.home(arg)[1]), *rest)
+                    for arg, *rest in pairs(node)
+                ]
+                self.tables.write_move(plus(memory.address(row), column), node.width, places)
 
     def _ahead(self, depth: int, columns: int, backward: bool) -> str:
         """A step's first long product fetches the tape records of the step to come."""
@@ -89,11 +102,9 @@ class Program:
         with self.source.block(f"def outer({job.OUTER})"):
             for (row, height), spans in cotangents.items():
                 for column, width in runs(spans):
-                    panels, start = [], self.sums_size
-                    for panel in target().panels(width):
-                        panels.append(self.sums_size + np.arange(height * panel).reshape(height, panel))
-                        self.sums_size += height * panel
-                    places[row : row + height, column : column + width] = np.hstack(panels)[:, :width]
+                    start = self.sums_size
+                    block, self.sums_size = packed_places(height, width, start)
+                    places[row : row + height, column : column + width] = block
                     a = f"{plus('tape', row)}, {self.tape_width}, {height}"
                     b = f"{plus('kept', column)}, {self.kept_width}"
                     self.source(f"call(accumulate, rows, {a}, {b}, sums + {start}, {vectors(width)})")
@@ -103,16 +114,8 @@ class Program:
 
 def _stretches(operands: Sequence[tuple[Place, int]]) -> list[tuple[Place, int]]:
     """Sorted operands as stretches of one row each, joined and then cut to about the best depth."""
-    best = max(128, _PANEL // (target().lanes * target().tile_vectors))
     stretches = []
     for row in dict.fromkeys(place[0] for place, _ in operands):
         for start, length in runs((place[1], width) for place, width in operands if place[0] == row):
-            size = -(-length // max(1, round(length / best)))
-            stretches += [((row, start + at), min(size, length - at)) for at in range(0, length, size)]
+            stretches += [((row, start + at), depth) for at, depth in depths(length)]
     return stretches
-
-
-def _packed(matrix: Indices) -> Indices:
-    widths = target().panels(matrix.shape[1])
-    padded = np.pad(matrix, ((0, 0), (0, sum(widths) - matrix.shape[1])), constant_values=ZERO)
-    return np.concatenate([panel.ravel() for panel in np.split(padded, np.cumsum(widths)[:-1], axis=1)])

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from longlag.engine.cpu.codegen.target import target
 from longlag.engine.cpu.rows.memory import Memory, Place
-from longlag.engine.graph import ONE, REDUCTIONS, Node
-from longlag.engine.plan import aligned
-from longlag.engine.schedule import Stage
+from longlag.engine.graph import REDUCTIONS, Node, aligned
+from longlag.engine.plan.rows.nodes import ONE
+from longlag.engine.plan.rows.schedule import Stage
 from longlag.engine.text import Source, expression, plus
 
 
@@ -48,7 +48,9 @@ class RowWriter:
     def stage(self, stage: Stage, later: Sequence[Stage], first: bool) -> None:
         """The stage's element-wise nodes and stores, and the reductions that open the next stage."""
         reductions = [node for node in later[0].mixed if node.op in REDUCTIONS] if later else []
-        multiplied = dict.fromkeys(a for s in later for n in s.mixed if n.op == "product" for a in n.args)
+        multiplied = dict.fromkeys(
+            a for s in later for n in s.mixed if n.op not in REDUCTIONS for a in n.args
+        )
         leaves = [node for node in (*self._memory.results, *multiplied) if first and not node.args]
         # Single columns come first, as rows spread them. Then each stored activation of a product gets a
         # loop of its own: the processor overlaps the passes of a short loop far better than a long one's.

@@ -14,16 +14,19 @@ from torch import Tensor, where
 
 from longlag.engine.graph import Node, Unsupported, apply
 
-# These move elements without computing.
-MOVES = (
-    *("alias", "cat", "chunk", "clone", "diagonal", "expand", "flip", "narrow", "permute", "repeat", "roll"),
-    *("select", "slice", "split", "split_with_sizes", "squeeze", "stack", "t", "transpose", "unbind"),
-    *("unfold", "unsafe_split", "unsafe_split_with_sizes", "unsqueeze", "view", "_unsafe_view"),
+# These move elements without computing. Those that take indices are fused only if the indices are constants.
+INDEXING = ("gather", "index", "index_select")
+REARRANGEMENTS = (
+    *("alias", "cat", "clone", "diagonal", "expand", "flip", "permute", "repeat", "roll", "select", "slice"),
+    *("split", "split_with_sizes", "squeeze", "stack", "t", "transpose", "unbind", "unfold", "unsafe_split"),
+    *("unsafe_split_with_sizes", "unsqueeze", "view", "_unsafe_view", "select_scatter", "slice_scatter"),
+    *("reflection_pad1d", "replication_pad1d", *INDEXING),
 )
 
 _PRIMITIVES = (
     *("abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "neg", "sigmoid", "sin", "sqrt", "tanh"),
-    *("add", "div", "eq", "le", "lt", "maximum", "mul", "pow", "sub", "where"),
+    *("add", "div", "eq", "le", "lt", "fmod", "maximum", "mul", "pow", "sub", "where"),
+    *("lerp", "logaddexp"),
 )
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
     **{name: partial(apply, name) for name in _PRIMITIVES},
@@ -37,7 +40,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "ceil": lambda a: -apply("floor", -a),
     "relu": lambda a: apply("where", apply("le", a, 0), 0, a),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda a: apply("eq", a, 0)),
-    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: 1 - apply("eq", a * b, 0)),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: apply("where", a, 1 - apply("eq", b, 0), 0)),
     **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: 1 - apply("eq", a, 0) * apply("eq", b, 0)),
 }
 
@@ -54,8 +57,11 @@ def _count(x: Tensor, dims: Dims) -> int:
 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    if min is not None:
+        x = where((x < min) | (min != min) if isinstance(min, Tensor) else x < min, min, x)
+    if max is not None:
+        x = where((x > max) | (max != max) if isinstance(max, Tensor) else x > max, max, x)
+    return x
 
 
 def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
@@ -121,8 +127,9 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, n: int, c: int, hw: int, grou
     return (y if bias is None else y + bias.view(c, 1),)
 
 
-def _shifted(x: Tensor, dim: Dims) -> tuple[Tensor, Tensor]:
+def _shifted(x: Tensor, dim: Dims, finite: bool = False) -> tuple[Tensor, Tensor]:
     top = torch.ops.aten.detach(x.amax(axes(x, dim), True))
+    top = where(top.abs() == math.inf, 0, top) if finite else top
     return x - top, top
 
 
@@ -137,21 +144,59 @@ def _log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
 
 
 def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    x, top = _shifted(x, dim)
+    x, top = _shifted(x, dim, finite=True)
     return x.exp().sum(axes(x, dim), True).log() + top
 
 
-def _along(x: Tensor, dim: int, matrix: Callable[[Tensor], Tensor]) -> Tensor:
-    """One axis times what `matrix` makes of the identity. A buffer of indices may thus change later."""
-    identity = torch.eye(x.shape[dim], dtype=x.dtype, device=x.device)
-    return (x.movedim(dim, -1) @ matrix(identity)).movedim(-1, dim)
+def _cumsum(x: Tensor, dim: int) -> Tensor:
+    """By doubling. A product with a triangle of ones would carry an infinity back to earlier elements."""
+    size, distance = x.shape[dim], 1
+    while distance < size:
+        later = x.narrow(dim, distance, size - distance) + x.narrow(dim, 0, size - distance)
+        x, distance = torch.cat([x.narrow(dim, 0, distance), later], dim), 2 * distance
+    return x.clone()
 
 
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    *before, index = indices
-    if index is None or any(other is not None for other in before):
-        raise Unsupported("only one axis can be indexed by a tensor")
-    return _along(x, len(before), lambda identity: identity[:, index.flatten()])
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, *rest: Any
+) -> Tensor:
+    transposed, _, groups = rest
+    if transposed or x.dim() != 3:
+        raise Unsupported("only nn.Conv1d is fused")
+    x = _pad(x, [padding[0]] * 2) if padding[0] else x
+    windows = x.unfold(2, (weight.shape[2] - 1) * dilation[0] + 1, stride[0])[..., :: dilation[0]]
+    windows, weight = windows.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
+    if weight.shape[2] == 1:
+        y = (windows * weight[:, :, 0, None]).sum(-1).flatten(1, 2)
+    else:
+        y = torch.einsum("bgitk,goik->bgot", windows, weight).flatten(1, 2)
+    return y if bias is None else y + bias[:, None]
+
+
+def _bernoulli(x: Tensor, p: float | None = None) -> Tensor:
+    return (torch.rand_like(x) < x).to(x.dtype) if p is None else torch.empty_like(x).bernoulli_(p)
+
+
+def _triangle(x: Tensor, keep: Callable[[Tensor], Tensor]) -> Tensor:
+    return where(keep(torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device)), x, 0)
+
+
+def _diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    if offset:
+        raise Unsupported("only the main diagonal is fused")
+    square = where(torch.eye(x.shape[-1], dtype=torch.bool, device=x.device), x.unsqueeze(-1), 0)
+    return square.movedim((-2, -1), (dim1, dim2))
+
+
+def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    most = torch.finfo(x.dtype).max
+    x = where(x == math.inf, most if posinf is None else posinf, where(x != x, nan or 0, x))
+    return where(x == -math.inf, -most if neginf is None else neginf, x)
+
+
+def _remainder(a: Tensor, b: Any) -> Tensor:
+    rest = a.fmod(b)
+    return where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: bool = False) -> Tensor:
@@ -163,7 +208,9 @@ def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: 
 def _first_max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor]:
     """Unlike amax, it sends the whole gradient to the first of equal values."""
     top = x.detach().amax(dim, True)
-    chosen = (x == top) & ((x == top).float().cumsum(dim) == 1)
+    countdown = torch.arange(x.shape[dim], 0, -1, dtype=x.dtype, device=x.device)
+    ranks = where(x == top, countdown.view(-1, *[1] * (x.dim() - 1 - dim % x.dim())), 0)
+    chosen = ranks == ranks.amax(dim, True)
     return (where(top == top, where(chosen, x, 0).sum(dim, True), top),)
 
 
@@ -207,18 +254,15 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "trunc": _trunc,
     "frac": lambda x: x - _trunc(x),
-    "fmod": lambda a, b: a - b * _trunc(a / b),
-    "remainder": lambda a, b: a - b * (a / b).floor(),
+    "remainder": _remainder,
     "exp2": lambda x: (x * math.log(2)).exp(),
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
     "tan": lambda x: x.sin() / x.cos(),
     "sinh": lambda x: (x.expm1() - (-x).expm1()) * 0.5,
     "cosh": lambda x: (x.exp() + (-x).exp()) * 0.5,
-    "logaddexp": lambda a, b: torch.maximum(a, b) + (-(a - b).abs()).exp().log1p(),
     "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
     "addcdiv": lambda x, a, b, value=1: x + _times(a / b, value),
-    "lerp": lambda a, b, weight: a + weight * (b - a),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "clamp": _clamp,
     "clamp_min": _clamp,
@@ -244,9 +288,15 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "amin": lambda x, dim=None, keepdim=False: -(-x).amax(axes(x, dim), keepdim),
     "max": lambda x, dim=None, keepdim=False: x.amax() if dim is None else _first_max(x, dim),
     "min": lambda x, dim=None, keepdim=False: x.amin() if dim is None else -_first_max(-x, dim)[0],
-    "cumsum": lambda x, dim: _along(x, dim, lambda identity: identity.cumsum(1)),
-    "index": _index,
-    "index_select": lambda x, dim, index: _index(x, [None] * (dim % x.dim()) + [index]),
+    "cumsum": _cumsum,
+    "convolution": _convolution,
+    "bernoulli": _bernoulli,
+    "tril": lambda x, diagonal=0: _triangle(x, lambda ones: ones.tril(diagonal)),
+    "triu": lambda x, diagonal=0: _triangle(x, lambda ones: ones.triu(diagonal)),
+    "diag_embed": _diag_embed,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: x.abs() == math.inf,
+    "nan_to_num": _nan_to_num,
     "index_put": _index_put,
     "constant_pad_nd": _pad,
     "var": _var,

@@ -3,57 +3,63 @@
 An LSTM's `[batch, 4 * hidden]` sum becomes four nodes, so all that is left is arithmetic between whole nodes.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from longlag.engine.graph import (
     Node,
+    Step,
     ancestors,
     apply,
+    gather,
     literal,
-    mixes_columns,
+    merge_equal,
+    mixes_elements,
     offsets,
     product,
     rewrite,
-    spread,
+    row,
+    scatter,
     terms,
     total,
 )
-from longlag.engine.rows import MOST_RUNS, selection
-from longlag.engine.trace import Trace
+from longlag.engine.plan.rows.nodes import MOST_RUNS, spread
+from longlag.engine.plan.rows.slices import as_rows
 
 Cuts = dict[Node, set[int]]
 
 
-def cut(trace: Trace) -> tuple[list[Node], list[Node]]:
+def cut(step: Step) -> tuple[list[Node], list[Node]]:
     """The pieces of the output and of the new state. Old and new state are cut alike."""
-    cuts = _cuts(trace)
+    state, roots = as_rows(step, sliced=True)
+    cuts = _cuts(state, roots)
     if cuts is None:
         # A shift by one column, as in a delay line, would cut the state into single columns.
-        output, *new_state = rewrite([trace.output, *trace.new_state], _as_product)
-        return cut(dataclasses.replace(trace, output=output, new_state=new_state))
+        state, roots = as_rows(step, sliced=False)
+        roots, cuts = rewrite(roots, _as_gather), defaultdict(set)
     pieces: dict[Node, list[Node]] = {}
-    for node in ancestors([trace.output, *trace.new_state]):
+    for node in ancestors(roots):
         edges = [0, *sorted(cuts[node]), node.width]
         pieces[node] = _pieces(node, [pieces[arg] for arg in node.args], list(itertools.pairwise(edges)))
-    return pieces[trace.output], [piece for part in trace.new_state for piece in pieces[part]]
+    merged, outputs = merge_equal([piece for root in roots for piece in pieces[root]]), len(pieces[roots[0]])
+    return merged[:outputs], merged[outputs:]
 
 
-def _cuts(trace: Trace) -> Cuts | None:
+def _cuts(state: Sequence[Node], roots: Sequence[Node]) -> Cuts | None:
     """The inner cuts of each node, or None if there are too many."""
     cuts: Cuts = defaultdict(set)
     # (whole, start, part): part lines up with the columns of whole from start on.
-    links = [(old, 0, new) for old, new in zip(trace.state, trace.new_state, strict=True)]
-    for node in ancestors([trace.output, *trace.new_state]):
+    links = [(old, 0, new) for old, new in zip(state, roots[1:], strict=True)]
+    for node in ancestors(roots):
         if node.op == "slice":
             links.append((node.args[0], node.attr, node))
         elif node.op == "cat":
             links += [(node, start, arg) for start, arg in offsets(node.args)]
-        elif not mixes_columns(node) and node.op != "spread":
+        elif not mixes_elements(node) and node.op != "spread":
             links += [(node, 0, arg) for arg in node.args]
     count = -1
     while count < (count := sum(map(len, cuts.values()))):
@@ -69,11 +75,11 @@ def _cuts(trace: Trace) -> Cuts | None:
 def _pieces(node: Node, args: list[list[Node]], spans: list[tuple[int, int]]) -> list[Node]:
     match node.op:
         case "input" | "state":
-            return [Node(node.op, b - a, attr=node.attr + a) for a, b in spans]
+            return [row(node.op, b - a, attr=node.attr + a) for a, b in spans]
         case "literal":
-            return [literal(node.attr, b - a) for a, b in spans]
+            return [literal(node.attr, (b - a,)) for a, b in spans]
         case "weight":
-            return [Node("weight", b - a, attr=node.attr[a:b]) for a, b in spans]
+            return [row("weight", b - a, attr=node.attr[a:b]) for a, b in spans]
         case "slice":
             return [piece for start, piece in offsets(args[0]) if 0 <= start - node.attr < node.width]
         case "cat":
@@ -81,24 +87,34 @@ def _pieces(node: Node, args: list[list[Node]], spans: list[tuple[int, int]]) ->
         case "spread":
             return [spread(args[0][0], b - a) for a, b in spans]
         case "sum":
-            return [total([Node("sum", 1, (piece,)) for piece in args[0]])]
+            return [total([row("sum", 1, [piece]) for piece in args[0]])]
         case "max":
-            maxima = [Node("max", 1, (piece,)) for piece in args[0]]
+            maxima = [row("max", 1, [piece]) for piece in args[0]]
             return [functools.reduce(functools.partial(apply, "maximum"), maxima)]
-        case "product":
+        case "gather":
+            return [_gather([piece for arg in args for piece in arg], node.attr[a:b]) for a, b in spans]
+        case "product" | "scatter":
             blocks = [
-                (piece, matrix[start : start + piece.width])
-                for (_, matrix), arg in zip(terms(node), args, strict=True)
+                (piece, table[start : start + piece.width])
+                for (_, table), arg in zip(terms(node), args, strict=True)
                 for start, piece in offsets(arg)
             ]
-            return [product((piece, block[:, a:b]) for piece, block in blocks) for a, b in spans]
+            if node.op == "product":
+                return [product((piece, block[:, a:b]) for piece, block in blocks) for a, b in spans]
+            return [
+                scatter((b - a,), ((piece, np.where((a <= t) & (t < b), t - a, -1)) for piece, t in blocks))
+                for a, b in spans
+            ]
     return [apply(node.op, *operands) for operands in zip(*args, strict=True)]
 
 
-def _as_product(node: Node, args: tuple[Node, ...]) -> Node | None:
-    columns = np.arange(node.width)
-    if node.op == "slice":
-        return product([(args[0], selection(args[0].width, columns + node.attr))])
-    if node.op == "cat":
-        return product((arg, selection(arg.width, columns - start)) for start, arg in offsets(args))
-    return None
+def _gather(pieces: Sequence[Node], table: np.ndarray) -> Node:
+    """A gather from those pieces that the table reads."""
+    owners = np.searchsorted([start for start, _ in offsets(pieces)], table, side="right") - 1
+    read = np.isin(np.arange(len(pieces)), owners)
+    skipped = np.cumsum([0 if used else piece.width for piece, used in zip(pieces, read, strict=True)])
+    return gather(list(itertools.compress(pieces, read)), table - skipped[owners])
+
+
+def _as_gather(node: Node, args: tuple[Node, ...]) -> Node | None:
+    return gather(args, np.arange(node.width)) if node.op == "cat" else None

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from longlag.engine.graph import Node, ancestors, consumers, mixes_columns
-from longlag.engine.plan import Pass
+from longlag.engine.graph import Node, ancestors, consumers, mixes_elements
+from longlag.engine.plan.rows.plan import Pass
 
 
 @dataclass
 class Stage:
     mixed: list[Node] = field(default_factory=list)
-    """Products and reductions of what earlier stages computed."""
+    """Products, reductions and moves of what earlier stages computed."""
     elementwise: list[Node] = field(default_factory=list)
 
 
@@ -19,16 +19,16 @@ def schedule(step: Pass) -> list[Stage]:
     nodes = ancestors(roots)
     level: dict[Node, int] = {}
     for node in nodes:
-        level[node] = max((level[arg] for arg in node.args), default=0) + mixes_columns(node)
+        level[node] = max((level[arg] for arg in node.args), default=0) + mixes_elements(node)
     users = consumers(nodes)
     for node in reversed(nodes):
-        if node.args and node not in roots and not mixes_columns(node):
-            level[node] = min(level[user] - mixes_columns(user) for user in users[node])
-    stages = [Stage() for _ in range(max(level.values()) + 1)]
+        if node.args and node not in roots and not mixes_elements(node):
+            level[node] = min(level[user] - mixes_elements(user) for user in users[node])
+    stages = [Stage() for _ in range(max(level.values(), default=0) + 1)]
     for node in nodes:
         if node.args:
             stage = stages[level[node]]
-            (stage.mixed if mixes_columns(node) else stage.elementwise).append(node)
+            (stage.mixed if mixes_elements(node) else stage.elementwise).append(node)
     return stages
 
 

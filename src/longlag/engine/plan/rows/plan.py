@@ -8,24 +8,40 @@ gradient of the weights is `tape.T @ kept` over many steps at once.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from longlag.engine import pieces, products
-from longlag.engine.constants import Constants
-from longlag.engine.derivative import Outer, differentiate
+import numpy as np
+from numpy.typing import NDArray
+
 from longlag.engine.graph import (
     Indices,
     Node,
+    Step,
+    aligned,
     ancestors,
     consumers,
     literal,
-    mixes_columns,
+    mixes_elements,
     offsets,
     rewrite,
+    row,
+    terms,
 )
-from longlag.engine.trace import Trace
+from longlag.engine.plan.arithmetic import expand, fuse_multiplies
+from longlag.engine.plan.derivative import differentiate
+from longlag.engine.plan.rows import pieces, products
+from longlag.engine.plan.rows.nodes import ONE, RULES
 
 Placed = list[tuple[int, Node]]
-ALIGN = 16
+_COMPARISONS = ("eq", "le", "lt", "floor")
+
+
+class Outer(NamedTuple):
+    """The constants at `indices` get the gradient `operand.T @ cotangent`, summed over steps and samples."""
+
+    operand: Node
+    cotangent: Node
+    indices: Indices
 
 
 @dataclass(frozen=True)
@@ -42,6 +58,12 @@ class Pass:
     def roots(self) -> list[Node]:
         return [node for _, node in (*self.emitted, *self.carried, *self.kept)]
 
+    def expanded(self) -> "Pass":
+        nodes = iter(expand(self.roots()))
+        return Pass(
+            *([(at, next(nodes)) for at, _ in placed] for placed in (self.emitted, self.carried, self.kept))
+        )
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -49,7 +71,7 @@ class Plan:
     backward: Pass
     outers: list[tuple[int, int, Indices]]
     """For each block of weights: its operand's column on the tape, its cotangent's, and its indices."""
-    constants: Constants
+    trainable: NDArray[np.bool_]
     projection: Indices | None
     """If set, the input is multiplied by this matrix beforehand, for all steps at once."""
     keeps_input: bool
@@ -67,29 +89,36 @@ class Plan:
         return self.state_at - 1 - self.input_width
 
 
-def make_plan(trace: Trace, project: bool = False, read_next: bool = True) -> Plan:
+def make_plan(step: Step, project: bool = False, for_gpu: bool = False) -> Plan:
     """Plan a traced step.
 
     With `project`, the products of the input are left to the caller, and the tape leaves the input out.
-    With `read_next`, the backward step finds the new state in the next record.
+    On a CPU the backward step finds the new state in the next record. A GPU's compiler rounds as it likes, so
+    there the values that are compared go on the tape.
     """
-    outputs, new_state = pieces.cut(trace)
+    outputs, new_state = pieces.cut(step)
     roots, projection, keeps_input = [*outputs, *new_state], None, True
     if project:
-        roots, projection, keeps_input = products.hoist(roots, trace.input.width)
-    input_width = (0 if projection is None else projection.shape[1]) + keeps_input * trace.input.width
-    roots = products.merge(roots)
+        roots, projection, keeps_input = products.hoist(roots, step.input.width)
+    input_width = (0 if projection is None else projection.shape[1]) + keeps_input * step.input.width
+    roots = fuse_multiplies(products.merge(roots))
     emitted, carried = offsets(roots[: len(outputs)]), offsets(roots[len(outputs) :])
-    d_input, d_state, outers = _backward(emitted, carried, trace.constants)
+    d_input, d_state, outers = _backward(emitted, carried, step.trainable)
+    if not (step.differentiable or for_gpu):
+        d_input, d_state, outers = [], [], []
 
-    state_widths = [part.width for part in trace.state]
+    state_widths = [part.width for part in step.state]
     state_at = aligned(1 if project else input_width + 1)
-    free = {node: Node("next", node.width, attr=at) for at, node in carried if node.args and read_next}
+    free = {node: row("next", node.width, attr=at) for at, node in carried if node.args and not for_gpu}
     backward_roots = [*(node for _, node in (*d_input, *d_state)), *(outer.cotangent for outer in outers)]
     operands = [outer.operand for outer in outers if outer.operand.op not in ("input", "one", "state")]
+    if for_gpu:
+        compared = [arg for node in ancestors(backward_roots) if node.op in _COMPARISONS for arg in node.args]
+        operands += [node for node in ancestors(roots) if node in compared and node.args]
     saved = offsets(_to_save(roots, backward_roots, operands, list(free)), state_at + sum(state_widths))
-    loads = free | {node: Node("saved", node.width, attr=at) for at, node in saved}
-    results = iter(products.merge(rewrite(backward_roots, lambda node, _: loads.get(node))))
+    loads = free | {node: row("saved", node.width, attr=at) for at, node in saved}
+    backward_roots = products.merge(rewrite(backward_roots, lambda node, _: loads.get(node)))
+    results = iter(fuse_multiplies(backward_roots, lambda node: node.op in ("d_output", "d_state")))
     d_input, d_state = ([(at, next(results)) for at, _ in placed] for placed in (d_input, d_state))
     cotangents = list(results)
     kept = offsets(dict.fromkeys(cotangents))
@@ -100,34 +129,36 @@ def make_plan(trace: Trace, project: bool = False, read_next: bool = True) -> Pl
 
     kept_at = {node: at for at, node in kept}
     return Plan(
-        forward=Pass(emitted, carried, saved),
-        backward=Pass(d_input, d_state, kept),
+        forward=Pass(emitted, carried, saved).expanded(),
+        backward=Pass(d_input, d_state, kept).expanded(),
         outers=[
             (tape_column(o.operand), kept_at[g], o.indices) for o, g in zip(outers, cotangents, strict=True)
         ],
-        constants=trace.constants,
+        trainable=step.trainable,
         projection=projection,
         keeps_input=keeps_input,
         input_width=input_width,
         state_widths=state_widths,
-        output_width=trace.output.width,
+        output_width=step.output.width,
         state_at=state_at,
         tape_width=aligned(state_at + sum(state_widths) + sum(node.width for _, node in saved)),
         kept_width=aligned(sum(node.width for _, node in kept)),
     )
 
 
-def aligned(columns: int, to: int = ALIGN) -> int:
-    return -(-columns // to) * to
-
-
-def _backward(emitted: Placed, carried: Placed, constants: Constants) -> tuple[Placed, Placed, list[Outer]]:
-    seeds = [(node, Node("d_output", node.width, attr=at)) for at, node in emitted]
-    seeds += [(node, Node("d_state", node.width, attr=at)) for at, node in carried]
-    gradients, outers = differentiate(seeds, constants.trainable)
+def _backward(
+    emitted: Placed, carried: Placed, trainable: NDArray[np.bool_]
+) -> tuple[Placed, Placed, list[Outer]]:
+    seeds = [(node, row("d_output", node.width, attr=at)) for at, node in emitted]
+    seeds += [(node, row("d_state", node.width, attr=at)) for at, node in carried]
+    gradients, outers = differentiate(seeds, RULES), list[Outer]()
+    for node, g in reversed(gradients.items()):
+        if node.op in ("product", "weight"):
+            uses = terms(node) if node.args else [(ONE, node.attr[None])]
+            outers += [Outer(operand, g, indices) for operand, indices in uses if trainable[indices].any()]
     inputs = sorted(((n.attr, g) for n, g in gradients.items() if n.op == "input"), key=lambda pair: pair[0])
     states = {node.attr: gradient for node, gradient in gradients.items() if node.op == "state"}
-    return inputs, [(at, states.get(at) or literal(0, node.width)) for at, node in carried], outers
+    return inputs, [(at, states.get(at) or literal(0, node.shape)) for at, node in carried], outers
 
 
 def _to_save(
@@ -137,10 +168,9 @@ def _to_save(
     steps = ancestors(forward)
     known = set(steps)
     needed = [node for node in ancestors(backward, known.__contains__) if node in known]
-    # A maximum's gradient finds its column by equality, which a value computed again could miss.
-    pinned = dict.fromkeys([*operands, *(node.args[0] for node in needed if node.op == "max")])
+    pinned = dict.fromkeys(operands)
     at_hand = {*pinned, *free}
-    saved = {node for node in steps if mixes_columns(node)} - at_hand
+    saved = {node for node in steps if mixes_elements(node)} - at_hand
     while True:
         again = ancestors(needed, (saved | at_hand).__contains__)
         saved &= set(again)

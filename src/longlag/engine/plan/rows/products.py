@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from longlag.engine.graph import (
-    ONE,
     ZERO,
     Indices,
     Node,
@@ -13,9 +12,11 @@ from longlag.engine.graph import (
     consumers,
     product,
     rewrite,
+    row,
     terms,
     total,
 )
+from longlag.engine.plan.rows.nodes import ONE
 
 
 def merge(roots: Sequence[Node]) -> list[Node]:
@@ -54,13 +55,13 @@ def hoist(roots: Sequence[Node], input_width: int) -> tuple[list[Node], Indices 
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.op == "input":
-            return Node("input", node.width, attr=width + node.attr)
+            return row("input", node.width, attr=width + node.attr)
         if node.op != "product":
             return None
         parts = []
         for old, matrix in terms(node):
             if old.op == "input":
-                parts.append(Node("input", node.width, attr=sum(block.shape[1] for block in blocks)))
+                parts.append(row("input", node.width, attr=sum(block.shape[1] for block in blocks)))
                 margins = (old.attr, input_width - old.attr - old.width), (0, 0)
                 blocks.append(np.pad(matrix, margins, constant_values=ZERO))
         rest = [

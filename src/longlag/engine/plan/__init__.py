@@ -1,0 +1,1 @@
+"""From the graph of a step to what a kernel computes, forward and backward. No plan knows a processor."""
