@@ -138,7 +138,7 @@ def test_a_browser_decodes_every_picture(report, tmp_path):
 
 
 @pytest.mark.parametrize("room", [20, 1500])
-def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path, room):
+def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path, room, capsys):
     write_bare_run(tmp_path / "0")
     main([str(tmp_path)])
     before = {file: file.read_bytes() for file in tmp_path.glob("[!.]*.*")}

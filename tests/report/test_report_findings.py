@@ -78,7 +78,7 @@ CAUSES = {
     "an edit": (
         {"result": {"source_hash": "a"}},
         {"result": {"source_hash": "b"}},
-        "one setting holds gru source=b",
+        "one setting holds gru source=",
     ),
 }
 

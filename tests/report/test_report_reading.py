@@ -45,7 +45,7 @@ def test_a_newer_format_is_counted_but_not_interpreted(tmp_path):
     with pytest.warns(UserWarning):
         runs = load_runs(tmp_path)
     assert runs.summary[["solved", "unreadable"]].to_numpy().tolist() == [[0, 1]]
-    assert "upgrade longlag" in runs.runs["damage"][0]
+    assert "Upgrade to open it" in runs.runs["damage"][0]
     assert runs.metrics.empty and runs.gradient_flow.empty
 
 
@@ -121,6 +121,18 @@ def test_layers_and_states_add_as_one_vector(tmp_path):
     whole = np.linalg.norm(norms, axis=0)
     profiles = read_profiles(tmp_path / "gradient_flow.parquet")
     np.testing.assert_allclose(profiles.log10, np.log10(whole / whole[:, :1]), atol=1e-12)
+
+
+def test_a_bidirectional_models_profile_is_that_of_its_top_states(tmp_path):
+    parts = {("1", "h"): [[0, -1]], ("1_reverse", "h"): [[0, -1]], ("1", "input"): [[0, 5]]}
+    write_flow(tmp_path, [0], parts | {("0", "h"): [[0, 5]], ("0_reverse", "h"): [[0, 5]]})
+    np.testing.assert_allclose(read_profiles(tmp_path / "gradient_flow.parquet").log10, [[0, -1]])
+
+
+def test_truncation_leaves_no_gradient_beyond_its_steps(tmp_path):
+    write_flow(tmp_path, [0], {("0", "h"): [[0, -1, -2, -3]]})
+    profiles = read_profiles(tmp_path / "gradient_flow.parquet", truncate=2)
+    np.testing.assert_allclose(profiles.log10, [[0, -1, -np.inf, -np.inf]])
 
 
 def test_values_beyond_any_float_zero_and_padding_stay_apart(tmp_path):

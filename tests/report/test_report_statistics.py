@@ -10,7 +10,7 @@ from scipy import stats
 from longlag.report.analyse.findings import comparisons, findings
 from longlag.report.analyse.grouping import group_runs
 from longlag.report.analyse.intervals import estimate, share_interval
-from longlag.report.read.runs import Run
+from longlag.report.read.run import Run
 
 
 def simulated(rng, kind, cells=2, rates=1, seeds=8, lead=0.0):

@@ -13,6 +13,7 @@ COMMANDS = {
     "list": "listing",
     "predict": "predict",
     "probe": "probe",
+    "reach": "reach",
     "report": "report",
     "test": "test",
 }

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import hydra.utils
-
 from longlag.errors import LonglagError, unknown
 
 RUN_DIR = "${hydra:runtime.output_dir}"
@@ -17,6 +15,8 @@ RUN_DIR = "${hydra:runtime.output_dir}"
 
 def check(key: str, section: Any, base: type) -> None:
     """Raise unless the section names a subclass of `base` or a function, and only arguments that it takes."""
+    import hydra.utils  # here, because `longlag report` reads configs and needs no Hydra
+
     if not isinstance(section, Mapping) or not isinstance(section.get("_target_"), str):
         raise LonglagError(f"{key} needs a _target_, the dotted path of a class; got {section!r}.")
     name = section["_target_"]
@@ -36,6 +36,8 @@ def check(key: str, section: Any, base: type) -> None:
 
 def instantiate(key: str, section: Mapping[str, Any], *arguments: Any) -> Any:
     """The object that a section describes. `arguments` come first in the call, so `_partial_` is implied."""
+    import hydra.utils
+
     try:
         with _working_directory_on_path():
             return hydra.utils.instantiate(dict(section), _convert_="all", _partial_=True)(*arguments)

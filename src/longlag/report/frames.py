@@ -11,7 +11,9 @@ from longlag.report.analyse.findings import comparisons
 from longlag.report.analyse.grouping import group_runs
 from longlag.report.analyse.groups import Group
 from longlag.report.analyse.summary import summarise
-from longlag.report.read.runs import FLOW_FILE, Places, Run, paths_of, read_runs
+from longlag.report.read.run import Run
+from longlag.report.read.runs import Places, paths_of, read_runs
+from longlag.runs.format import FLOW_COLUMNS, GRADIENT_FLOW
 
 
 class Runs:
@@ -52,9 +54,9 @@ class Runs:
     @cached_property
     def gradient_flow(self) -> pd.DataFrame:
         """The rows of every gradient_flow.parquet, with all sources, layers, states and lags."""
-        columns = ["step", "source", "layer", "state", "lag", "log10_norm", "q10", "q90", "count"]
         return self._stacked(
-            lambda run: pd.read_parquet(run.path / FLOW_FILE) if run.profiles else None, columns
+            lambda run: pd.read_parquet(run.path / GRADIENT_FLOW) if run.profiles else None,
+            list(FLOW_COLUMNS),
         )
 
     def __repr__(self) -> str:

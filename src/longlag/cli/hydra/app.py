@@ -35,6 +35,7 @@ longlag trains recurrent cells on long-range tasks and measures their gradient a
   longlag experiment=quickstart                    run a named study
   longlag list                                     cells, tasks and experiments, with their options
   longlag report DIR...                            compare runs
+  longlag reach cell=rnn,gru,lstm task=adding      find the longest length that each cell learns
   longlag probe RUN_DIR                            explain a trained model's gradient
   longlag test RUN_DIR... --lengths 200,400        test trained models at other lengths
   longlag check CELL                               test a cell of your own

@@ -22,7 +22,7 @@ VANISHED, EXPLODED, GAP = -3.0, 3.0, 2.0
 _SIZE = {"model.hidden_size", "model.parameter_budget", "model.num_layers"}
 _CLIPPING = {"trainer.gradient_clip_val", "trainer.gradient_clip_algorithm"}
 _WITHOUT_EFFECT = ("probe.", "test_lengths", "threads", "engine", "loggers.", "trainer.enable_")
-_ARCHITECTURE = ("cell.", "block.", "model.layers")
+_ARCHITECTURE = ("cell.", "cells.", "block.", "model.layers")
 _CLAIMS = {
     "truncation": "truncation cuts the gradient of {}",
     "high rate": "the learning rate of {} is too high",
@@ -145,6 +145,8 @@ def _by_gradient(group: Group, winners: list[Group]) -> tuple[str | None, str]:
     lag, own = relevant_lag(group), _at_start(group)
     if group.trains_on_shorter:
         return None, "Training uses shorter sequences than the probe does, so its gradient is not judged."
+    if group.config.get("model.bidirectional"):
+        return None, "A bidirectional model reaches a step from either end, so its gradient is not judged."
     if lag is None:
         unsaid = "The runs do not record which steps matter (Batch.relevant), so the gradient is not judged."
         return None, unsaid if group.profiles else ""

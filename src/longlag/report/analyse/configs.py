@@ -9,11 +9,11 @@ Config = dict[str, Any]
 
 CELL, TASK, LENGTH, RATE = "cell.name", "task.name", "task.length", "optimizer.lr"
 TRUNCATE = "training.truncate"
-VERSIONS = ("cell.source", "task.source", "task.data")
+VERSIONS = ("cell.source", "task.source", "training.source", "task.data")
 """The keys that are added to configs whose files changed between runs."""
 UNREADABLE = "config"
 """The key that stands in for a damaged config."""
-_CHOICES = (CELL, TASK, "optimizer.name")
+_CHOICES = (CELL, TASK, "optimizer.name", "scheduler.name", "block.name")
 _MOST_WORDS = 3
 
 
@@ -37,7 +37,8 @@ def differences(configs: Sequence[Config]) -> list[Config]:
     options = {choice: set[str]() for choice in _CHOICES}
     general = {UNREADABLE}
     for key in differing(readable):
-        choice = f"{key.partition('.')[0]}.name"
+        # A model of mixed layers has them all in its cell's name.
+        choice = CELL if key.startswith(("cells.", "model.layers")) else f"{key.partition('.')[0]}.name"
         (options[choice] if choice in options and key not in (choice, RATE) else general).add(key)
     own = {
         (choice, alike[0].get(choice)): differing(alike) & keys

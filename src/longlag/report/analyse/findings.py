@@ -85,7 +85,7 @@ def _cautions(groups: list[Group], ranked: list[Group]) -> list[str]:
         )
     edited = [same[0].cell for same in group_by(groups, lambda g: g.cell) if varying(same) & set(VERSIONS)]
     if edited:
-        lines.append(f"The source of {listed(edited)} changed between runs, so each version is a group.")
+        lines.append(f"The code changed between runs of {listed(edited)}, so each version is a group.")
     if len(ranked) < sum(bool(group.ended) for group in groups):
         lines.append("Only the best settings by validation are ranked; the table has the others.")
     for edge, beyond in (("lowest", "lower"), ("highest", "higher")):

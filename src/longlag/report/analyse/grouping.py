@@ -21,15 +21,16 @@ from longlag.report.analyse.configs import (
     value_order,
 )
 from longlag.report.analyse.groups import Group, varying
-from longlag.report.read.runs import Run
+from longlag.report.read.run import Run
 
-# Where a run is logged has no bearing on its result, and `cells` holds the options of other cells.
-_IGNORED = {"seed", "logger", "loggers", "hydra", "cells"}
-# For each of `VERSIONS`: the entry of a run's result that has the hash, and the keys that choose the file.
-_HASHES = {
-    "cell.source": ("source_hash", (CELL, "cell.target", "model.layers", "block.name")),
-    "task.source": ("task_source_hash", (TASK,)),
-    "task.data": ("fingerprint", (TASK, "task.path")),
+# Where a run is logged has no bearing on its result.
+_IGNORED = {"seed", "logger", "loggers", "hydra"}
+# For each of `VERSIONS`: its name among a run's versions, and the keys that choose the files.
+_VERSIONED = {
+    "cell.source": ("cell", (CELL, "cell.target", "block.name")),
+    "task.source": ("task", (TASK,)),
+    "training.source": ("training", ()),
+    "task.data": ("data", (TASK, "task.path")),
 }
 
 
@@ -37,7 +38,7 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
     """Named groups, ordered by problem, cell and settings."""
     configs = {run: _config_of(run) for run in runs}
     for key in VERSIONS:
-        _mark_versions(configs, key, *_HASHES[key])
+        _mark_versions(configs, key, *_VERSIONED[key])
     by_config = group_by(configs, lambda run: frozenset(configs[run].items()))
     groups = [_group(configs[same[0]], same) for same in by_config]
     for group, part in zip(groups, differences([group.config for group in groups]), strict=True):
@@ -106,20 +107,30 @@ def _config_of(run: Run) -> Config:
     return known | {key: value for key, value in run.config.items() if key.partition(".")[0] not in _IGNORED}
 
 
-def _mark_versions(configs: dict[Run, Config], key: str, entry: str, choosing: Sequence[str]) -> None:
-    """Add `key` to all configs that use a file whose hash, `entry` of the result, changed between runs.
+def _mark_versions(configs: dict[Run, Config], key: str, part: str, choosing: Sequence[str]) -> None:
+    """Add `key` to all the configs that use some files, if those changed between any two runs.
 
     Their other settings play no part, or an edit would pass for the effect of a setting that changed with it.
-    A run that ended before it recorded the hash joins its fellow seeds, or else the majority.
+    A run that ended before it recorded its version joins its fellow seeds, or else the majority.
     """
-    for same in group_by(configs, lambda run: tuple(configs[run].get(name) for name in choosing)):
-        everywhere = Counter(run.version(entry) for run in same if run.version(entry))
-        if len(everywhere) < 2:
+    labels = {
+        run: "+".join(label[:8] for label in (run.versions.get(part) or "").split("+")) for run in configs
+    }
+
+    def files(run: Run) -> Hashable:
+        targets = (
+            item for item in configs[run].items() if part == "training" and item[0].endswith("_target_")
+        )
+        return *(configs[run].get(name) for name in choosing), frozenset(targets)
+
+    for same in group_by(configs, files):
+        everywhere = Counter(filter(None, map(labels.get, same)))
+        if len(everywhere) < 2 and not any("+" in label for label in everywhere):
             continue
         for seeds in group_by(same, lambda run: frozenset(configs[run].items())):
-            versions = Counter(run.version(entry) for run in seeds if run.version(entry)) or everywhere
+            usual = Counter(filter(None, map(labels.get, seeds))) or everywhere
             for run in seeds:
-                configs[run][key] = run.version(entry) or versions.most_common(1)[0][0]
+                configs[run][key] = labels[run] or usual.most_common(1)[0][0]
 
 
 def _group(config: Config, runs: list[Run]) -> Group:

@@ -19,7 +19,7 @@ from longlag.report.analyse.configs import (
     group_by,
 )
 from longlag.report.read.profiles import Profiles
-from longlag.report.read.runs import Run
+from longlag.report.read.run import Run
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class Group:
         shortest, length = self.config.get("task.min_length"), self.config.get(LENGTH)
         if isinstance(shortest, int) and isinstance(length, int) and shortest < length:
             return True
-        return any("curriculum" in key and value not in (None, "[]") for key, value in self.config.items())
+        return self.config.get("training.curriculum", "[]") != "[]"
 
     @cached_property
     def val_loss(self) -> float:

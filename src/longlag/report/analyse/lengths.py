@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from longlag.report.analyse.configs import LENGTH, RATE, VERSIONS, group_by
 from longlag.report.analyse.groups import Group, median, pooled, varying
-from longlag.report.analyse.summary import baseline, has_criterion
+from longlag.report.analyse.summary import baseline, has_criterion, typical
 from longlag.report.text import listed, number
 
 KEPT = 0.9
@@ -65,7 +65,7 @@ def length_series(groups: Sequence[Group]) -> list[LengthSeries]:
                 found.append(
                     LengthSeries(pooled(same, LENGTH, RATE), sorted(attempts, key=lambda a: a.length))
                 )
-    return sorted(found, key=lambda series: -series.longest.length if series.longest else 0)
+    return sorted(found, key=_merit)
 
 
 def swept_lengths(groups: Sequence[Group]) -> list[list[LengthSeries]]:
@@ -92,7 +92,7 @@ def scores_by_test_length(group: Group) -> dict[int, list[float]]:
 
 def generalisation(groups: Sequence[Group]) -> str | None:
     """A few sentences on how the groups of one problem do at lengths beyond that of their training."""
-    trained = groups[0].config.get(LENGTH)
+    trained = groups[0].config.get(LENGTH, 0)
     scores = {group: found for group in groups if trained in (found := scores_by_test_length(group))}
     scores = {group: found for group, found in scores.items() if max(found) > trained}
     if not scores:
@@ -132,6 +132,11 @@ def _copes(group: Group, scores: dict[int, list[float]]) -> tuple[float, str]:
 
 def _from_to(scores: dict[int, list[float]], trained: int) -> str:
     return ", ".join(f"{number(median(scores[n]))} at {number(n)}" for n in (trained, max(scores)))
+
+
+def _merit(series: LengthSeries) -> tuple[float, float]:
+    longest = series.longest
+    return (-longest.length, typical(longest.best, "solved_at_step")) if longest else (0, 0)
 
 
 def _attempt(rates: list[Group]) -> Attempt:

@@ -9,7 +9,7 @@ from scipy import stats
 
 from longlag.report.analyse.configs import group_by
 from longlag.report.analyse.groups import Group
-from longlag.report.read.runs import Run
+from longlag.report.read.run import Run
 from longlag.report.text import counted, listed
 
 LEVEL = 0.05
@@ -80,9 +80,9 @@ def sentences(comparisons: Sequence[Comparison]) -> list[str]:
         needs = group_by(undecided, lambda found: _count(found.enough))
         enough = f"{_count(undecided[0].enough)} would be enough"
         if needs[1:]:
-            others = [f"{_count(same[0].enough)} for {_others(same)}" for same in needs[1:3]]
-            others += ["more for the rest"] if needs[3:] else []
-            enough += f" for {_others(needs[0])}; {'; '.join(others)}"
+            more = [f"{_count(same[0].enough)} for {_others(same)}" for same in needs[1:3]]
+            more += ["more for the rest"] if needs[3:] else []
+            enough += f" for {_others(needs[0])}; {'; '.join(more)}"
         seeds = max(found.seeds for found in undecided)
         lines.append(
             f"{counted(seeds, 'seed')} {'is' if seeds == 1 else 'are'} too few to tell {name} from "

@@ -11,7 +11,7 @@ from longlag.report.analyse.configs import CELL, TASK, group_by
 from longlag.report.analyse.groups import Group, median
 from longlag.report.analyse.intervals import Estimate, estimate, share_interval
 from longlag.report.read.profiles import quantile
-from longlag.report.read.runs import OUTCOMES
+from longlag.report.read.run import OUTCOMES
 
 _SIZES = ("hidden_size", "parameters", "state_size")
 

@@ -16,7 +16,7 @@ from longlag.report.draw.panels import Line, choose_panels, left_out, set_title,
 from longlag.report.draw.picture import Drawn
 from longlag.report.draw.style import axes_at
 from longlag.report.read.profiles import Profiles
-from longlag.report.read.runs import Run
+from longlag.report.read.run import Run
 from longlag.report.text import clipped
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -26,11 +26,11 @@ class Series(NamedTuple):
     """One line, named by `group`: each seed's score at each x."""
 
     group: Group
-    scores: dict[float, list[float]]
+    scores: Mapping[Any, list[float]]
 
 
 def by_test_length(groups: Sequence[Group], colours: Mapping[str, str]) -> Drawn | None:
-    series = [Series(group, {**scores_by_test_length(group)}) for group in at_best_rates(groups)]
+    series = [Series(group, scores_by_test_length(group)) for group in at_best_rates(groups)]
     if not (plot := _plot([line for line in series if line.scores], colours, "test", "test length")):
         return None
     figure, panels, notes = plot

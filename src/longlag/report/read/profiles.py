@@ -35,9 +35,17 @@ def read_profiles(path: Path, truncate: float = math.inf) -> Profiles | None:
     The probe goes back through every step. Training gets nothing from lag `truncate` on, and so it is here.
     """
     with path.open("rb") as stream:
-        file = pq.ParquetFile(stream, read_dictionary=["source"])
-        table = file.read(["source", "step", "lag", "log10_norm", "count"], use_threads=False)
+        file = pq.ParquetFile(stream, read_dictionary=["source", "layer", "state"])
+        table = file.read(
+            ["source", "layer", "state", "step", "lag", "log10_norm", "count"], use_threads=False
+        )
     table = table.filter(pc.equal(table["source"], "unit"))
+    layers = pc.unique(table["layer"]).to_pylist()
+    if backwards := [name for name in layers if name.endswith("_reverse")]:
+        # A lag counts in its layer's own direction, so only in the top layer is it the way to the loss.
+        top = max(backwards, key=lambda name: (len(name), name))
+        on_top = pc.is_in(table["layer"], pa.array([top, top.removesuffix("_reverse")]))
+        table = table.filter(pc.and_(on_top, pc.not_equal(table["state"], "input")))
     step, lag, count = (table[name].cast(pa.int64()).to_numpy() for name in ("step", "lag", "count"))
     if not count.any():
         return None

@@ -1,112 +1,37 @@
 """Finds run directories and reads them. A damaged file costs its own content, and never the run."""
 
 import io
-import json
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 import yaml
 
+from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.report.read.profiles import Profiles, read_profiles
-from longlag.runs.format import FORMAT, INNER_FOLDERS
+from longlag.report.read.profiles import read_profiles
+from longlag.report.read.run import DAMAGE, Run
+from longlag.runs.directory import RunDirectory
+from longlag.runs.format import (
+    CONFIG,
+    GRADIENT_FLOW,
+    INNER_FOLDERS,
+    METRICS,
+    OVERRIDES,
+    RESULT,
+    TASK,
+    Values,
+    read_json,
+)
+from longlag.runs.sources import versions_of
 
-T = TypeVar("T")
 Places = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-OUTCOMES = ("finished", "diverged", "failed", "unfinished", "unreadable")
-FLOW_FILE = "gradient_flow.parquet"
-DAMAGE = (OSError, ValueError, KeyError, yaml.YAMLError, pa.ArrowException)
-"""What reading a damaged file raises."""
-_RUN_FILES = {"config.yaml", "result.json", "metrics.csv", FLOW_FILE}
-
-
-@dataclass(eq=False)
-class Run:
-    """One run's directory. `config` and `result` have dotted keys; `damage` has a line for each bad file."""
-
-    path: Path
-    status: str = "not started"
-    config: dict[str, Any] = field(default_factory=dict)
-    result: dict[str, Any] = field(default_factory=dict)
-    curves: pd.DataFrame | None = None
-    profiles: Profiles | None = None
-    typed: dict[str, str] = field(default_factory=dict)
-    """The keys and values on the command line that made it."""
-    damage: list[str] = field(default_factory=list)
-
-    @property
-    def outcome(self) -> str:
-        """The status as one of `OUTCOMES`."""
-        return self.status if self.status in OUTCOMES else "unfinished"
-
-    @property
-    def seed(self) -> Any:
-        return self.config.get("seed", self.result.get("seed"))
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        entries = (key.partition("metrics.") for key in self.result)
-        return {name: self.number(f"metrics.{name}") for before, _, name in entries if not before}
-
-    @property
-    def solved(self) -> bool:
-        return not math.isnan(self.number("solved_at_step"))
-
-    @property
-    def val_loss(self) -> float:
-        """The best validation loss; infinity if the run diverged, and nan if it has not ended."""
-        if self.status != "finished":
-            return math.inf if self.status == "diverged" else math.nan
-        values = self.curve("val/loss")[1]
-        return self.metrics.get("val/loss", float(values.min()) if len(values) else math.nan)
-
-    @property
-    def truncate(self) -> float:
-        """The number of steps that training sends the gradient back through."""
-        steps = self.config.get("training.truncate")
-        return steps if isinstance(steps, int) else math.inf
-
-    def version(self, entry: str) -> str:
-        """A short form of a hash in the result, or "" if it is not known."""
-        return str(self.result.get(entry) or "")[:8]
-
-    def number(self, key: str) -> float:
-        """A number of result.json, or nan."""
-        return _number(self.result.get(key))
-
-    def curve(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which `key` was logged as a finite number, and those numbers."""
-        return self._finite_curves.get(key, (np.empty(0), np.empty(0)))
-
-    @cached_property
-    def _finite_curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        if self.curves is None:
-            return {}
-        steps, columns = self.curves["step"].to_numpy(), self.curves.to_numpy().T
-        named = zip(self.curves.columns, columns, np.isfinite(columns), strict=True)
-        return {key: (steps[finite], values[finite]) for key, values, finite in named}
-
-    def read(self, name: str, reader: Callable[[Path], T]) -> T | None:
-        """What `reader` makes of one of the run's files; None if it is absent or damaged."""
-        try:
-            return reader(self.path / name)
-        except FileNotFoundError:
-            if self.status == "finished" and name in ("config.yaml", "metrics.csv"):
-                self.damage.append(f"{name} is missing")
-        except DAMAGE as error:
-            reason = str(error).strip().partition("\n")[0][:160]
-            self.damage.append(f"{name} cannot be read: {reason}")
-        return None
+_RUN_FILES = {CONFIG, RESULT, METRICS, GRADIENT_FLOW}
 
 
 def paths_of(places: Places) -> list[Path]:
@@ -125,12 +50,14 @@ def read_runs(dirs: Sequence[Path]) -> list[Run]:
     paths = [path for folder in dirs for path in _run_directories(folder, seen)]
     # Decoding and reducing the profiles is most of the work, and releases the interpreter's lock.
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        runs = list(pool.map(_read_run, paths))
-    if not runs:
+        found = list(pool.map(_read_run, paths))
+    if not found:
         raise LonglagError(
             f"No runs in {', '.join(map(str, dirs))}: no directory there holds a run's result.json."
         )
-    return runs
+    for (run, _), labels in zip(found, versions_of([result for _, result in found]), strict=True):
+        run.versions |= labels
+    return [run for run, _ in found]
 
 
 def _flattened(tree: object, prefix: str = "") -> dict[str, Any]:
@@ -164,49 +91,49 @@ def _run_directories(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def _only_a_run_has(file: Path) -> bool:
     """Whether a lone file is the start or the remains of a run: other tools use these names too."""
     try:
-        if file.name == "config.yaml":
+        if file.name == CONFIG:
             return {"cell.name", "task.name"} <= _read_config(file).keys()
-        return file.name == FLOW_FILE or (file.name == "result.json" and b'"format"' in file.read_bytes())
+        return file.name == GRADIENT_FLOW or (file.name == RESULT and b'"format"' in file.read_bytes())
     except DAMAGE:
         return False
 
 
-def _read_run(path: Path) -> Run:
+def _read_run(path: Path) -> tuple[Run, Values]:
+    """The run, and its result as it is stored."""
     run = Run(path)
-    run.result = run.read("result.json", _read_result) or {}
+    result = run.read(RESULT, _read_result) or {}
+    run.result = _flattened({key: value for key, value in result.items() if key != "sources"})
     run.status = "unreadable" if run.damage else run.result.get("status", "not started")
-    run.config = run.read("config.yaml", _read_config) or {}
+    run.config = run.read(CONFIG, _read_config) or {}
+    run.typed = run.read(OVERRIDES, lambda _: _flattened(RunDirectory(path).overrides())) or {}
     if run.status != "unreadable":
-        run.curves = run.read("metrics.csv", _read_curves)
-        run.profiles = run.read(FLOW_FILE, lambda file: read_profiles(file, run.truncate))
-    if run.result:
-        run.result["fingerprint"] = run.read("task.json", _read_fingerprint)
-    if not run.result and run.curves is not None:
+        run.curves = run.read(METRICS, _read_curves)
+        run.profiles = run.read(GRADIENT_FLOW, lambda file: read_profiles(file, run.truncate))
+    if result:
+        fingerprint = run.read(TASK, lambda file: read_json(file).get("fingerprint"))
+        run.versions["data"] = run.result["fingerprint"] = str(fingerprint) if fingerprint else None
+    elif run.curves is not None:
         run.status = "unreadable"
-        run.damage.append("result.json is missing")
-    return run
+        run.damage.append(f"{RESULT} is missing")
+    return run, result
 
 
-def _read_result(path: Path) -> dict[str, Any]:
-    result = json.loads(path.read_bytes())
-    if isinstance(result, dict) and _number(result.get("format")) > FORMAT:
-        raise ValueError(f"its format {result['format']} is newer than {FORMAT}; upgrade longlag")
-    if not isinstance(result, dict) or not isinstance(result.get("status"), str):
+def _read_result(path: Path) -> Values:
+    result = read_json(path)
+    if not isinstance(result.get("status"), str):
         raise ValueError("it has no status")
-    return _flattened(result)
-
-
-def _read_fingerprint(path: Path) -> str | None:
-    """The hash of the task's data files."""
-    task = json.loads(path.read_bytes())
-    return str(task["fingerprint"]) if isinstance(task, dict) and task.get("fingerprint") else None
+    versions_of([result])  # a damaged record of its sources should cost this run, and not the whole report
+    return result
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    config = _flattened(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-    if not config:
+    stored = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    if not _flattened(stored):
         raise ValueError("it has no keys")
-    return config
+    # Parsing gives the keys that came after a run was written their defaults, or those would set it apart.
+    with suppress(LonglagError):
+        stored = Config.parse(stored).flat()
+    return _flattened(stored)
 
 
 def _read_curves(path: Path) -> pd.DataFrame | None:
@@ -216,7 +143,3 @@ def _read_curves(path: Path) -> pd.DataFrame | None:
         return None
     curves = pd.read_csv(io.BytesIO(whole_lines), dtype=float, index_col=False)
     return curves if curves["step"].is_monotonic_increasing else curves.sort_values("step", kind="stable")
-
-
-def _number(value: object) -> float:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan

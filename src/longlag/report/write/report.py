@@ -5,21 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from longlag.errors import LonglagError, unknown
-from longlag.report.analyse.configs import CELL, TASK, Config, as_typed, group_by, is_unused_size
-from longlag.report.analyse.findings import comparisons, findings
+from longlag.report.analyse.configs import CELL, TASK, as_typed
+from longlag.report.analyse.findings import Finding, comparisons, findings
 from longlag.report.analyse.grouping import group_runs
-from longlag.report.analyse.groups import Group, varying
+from longlag.report.analyse.groups import Group
+from longlag.report.analyse.lengths import swept_lengths
 from longlag.report.analyse.significance import pair_level
 from longlag.report.analyse.summary import summarise
 from longlag.report.draw.figures import FIGURES, draw_figures
 from longlag.report.draw.style import cell_colours
-from longlag.report.read.runs import Places, Run, paths_of, read_runs
-from longlag.report.text import counted, listed, number, printable
+from longlag.report.read.run import Run
+from longlag.report.read.runs import Places, paths_of, read_runs
+from longlag.report.text import counted, listed, printable
 from longlag.report.write.folder import write_files
 from longlag.report.write.latex import as_latex
+from longlag.report.write.listings import run_notes, run_row, shared_settings
 from longlag.report.write.page import render_page
-from longlag.report.write.table import BEST_MARK, as_csv, display_table
-from longlag.report.write.terminal import print_report
+from longlag.report.write.reach import HEADINGS, LEGEND, reach_tables
+from longlag.report.write.table import BEST_MARK, Row, as_csv, display_table
+from longlag.report.write.terminal import print_line, print_reach, print_report
+
+_PAGE = "report.html"
 
 
 def write_report(dirs: Places, out: str | Path | None = None, where: str | Sequence[str] = ()) -> Path:
@@ -33,36 +39,55 @@ def write_report(dirs: Places, out: str | Path | None = None, where: str | Seque
     for condition in where:
         runs = _matching(runs, condition)
     groups = group_runs(runs)
-    rows, found, notes = summarise(groups), findings(groups), _notes(groups)
-    colours = cell_colours(group.cell for group in groups)
-    out = Path(out or folders[0]).expanduser()
-    page = out / "report.html"
-    scope = f"{counted(sum(len(group.runs) for group in groups), 'run')} in {counted(len(groups), 'group')}"
-    pictures = draw_figures(groups)
+    rows, found = summarise(groups), findings(groups)
+    page = Path(out or folders[0]).expanduser() / _PAGE
+    scope = " ".join([_scope(groups), *(f"with {condition}" for condition in where)])
+    # The terminal comes first, so that a sweep still ends with its findings if the files cannot be written.
+    print_report(rows, found, run_notes(groups))
+    write_files(page.parent, _files(groups, rows, found, scope, bool(swept_lengths(groups))))
+    print_line(f"Report of {_scope(groups)}: {page}")
+    return page
+
+
+def write_reach_report(folder: Path) -> Path:
+    """The same files for the runs of `longlag reach`. The terminal gets only the ranking."""
+    groups = group_runs(read_runs([folder]))
+    print_reach(reach_tables(groups))
+    write_files(folder, _files(groups, summarise(groups), findings(groups), _scope(groups), ranking=True))
+    print_line(f"Report of {_scope(groups)}: {folder / _PAGE}")
+    return folder / _PAGE
+
+
+def _scope(groups: Sequence[Group]) -> str:
+    return f"{counted(sum(len(group.runs) for group in groups), 'run')} in {counted(len(groups), 'group')}"
+
+
+def _files(
+    groups: Sequence[Group], rows: list[Row], found: list[Finding], scope: str, ranking: bool
+) -> dict[str, bytes | None]:
+    colours, pictures = cell_colours(group.cell for group in groups), draw_figures(groups)
     # An earlier report's figure must not pass for this one's.
     files: dict[str, bytes | None] = {f"figures/{n}.{kind}": None for n in FIGURES for kind in ("png", "pdf")}
     files |= {f"figures/{name}": content for drawn in pictures for name, content in drawn.files.items()}
-    files["summary.csv"] = as_csv(rows)
-    files["summary.tex"] = as_latex(groups, rows)
-    files[page.name] = render_page(
-        "report.html",
+    files |= {"summary.csv": as_csv(rows), "summary.tex": as_latex(groups, rows)}
+    files[_PAGE] = render_page(
+        _PAGE,
         title=printable(f"{listed(sorted(colours))} on {listed(sorted({group.task for group in groups}))}"),
-        scope=" ".join([scope, *(f"with {condition}" for condition in where)]),
+        scope=scope,
         findings=found,
+        reach={"tables": reach_tables(groups) if ranking else {}, "headings": HEADINGS, "legend": LEGEND},
         table=display_table(rows),
         swatches=[colours[group.cell] for group in groups],
         best_mark=BEST_MARK if any(group.best_lr for group in groups) else None,
         shortcuts=sorted({row["shortcut"] for row in rows if row.get("shortcut")}),
         comparisons=comparisons(groups),
         level=pair_level(groups),
-        notes=notes,
+        notes=run_notes(groups),
         pictures=pictures,
-        settings=_settings(groups),
-        runs=[_listing(group, run) for group in groups for run in group.runs],
+        settings=shared_settings(groups),
+        runs=[run_row(group, run) for group in groups for run in group.runs],
     )
-    write_files(out, files)
-    print_report(rows, found, notes, f"Report of {scope}: {page}")
-    return page
+    return files
 
 
 def _matching(runs: list[Run], condition: str) -> list[Run]:
@@ -84,63 +109,3 @@ def _spells(text: str, value: Any) -> bool:
         return text == as_typed(value) or float(text) == value
     except ValueError:
         return False
-
-
-def _notes(groups: Sequence[Group]) -> list[str]:
-    """A line for each run that a reader should look at."""
-    notes = []
-    for group in groups:
-        for run in group.runs:
-            remarks = run.damage.copy()
-            if run.outcome not in ("finished", "unreadable"):
-                at = "" if run.result.get("steps") is None else f" at step {number(run.number('steps'))}"
-                error = f": {str(run.result['error']).strip()[:300]}" if run.result.get("error") else ""
-                remarks.insert(0, f"{run.status}{'' if at in error else at}{error}")
-            if remarks:
-                notes.append(f"{run.path} ({group.name}, seed {as_typed(run.seed)}): {'; '.join(remarks)}")
-        notes += [
-            f"{run.path} repeats another run of {group.name}, and is counted once" for run in group.copies
-        ]
-        for same in group_by(group.runs, lambda run: as_typed(run.seed)):
-            if len(same) > 1 and same[0].seed is not None:
-                paths = listed([str(run.path) for run in same])
-                notes.append(
-                    f"{paths} share seed {same[0].seed} of {group.name}, but differ; each is counted"
-                )
-    return notes
-
-
-def _settings(groups: Sequence[Group]) -> dict[str, list[str]]:
-    """What the names leave out: the settings of all groups, then those of each cell and each task."""
-    readable = [group for group in groups if group.runs[0].config]
-    everywhere = _agreed(readable) if readable else {}
-    settings: dict[str, Config] = {"all groups": everywhere}
-    for kind in ("cell", "task"):
-        for same in group_by(readable, lambda group: getattr(group, kind)):  # noqa: B023
-            settings[f"{kind} {getattr(same[0], kind)}"] = {
-                key: value
-                for key, value in _agreed(same).items()
-                if key not in everywhere
-                and (key.startswith(f"{kind}.") or (kind == "task" and key in same[0].differs))
-            }
-    settings["unless named"] = {
-        key: value
-        for group in readable
-        for key, value in group.differs.items()
-        if key not in group.name_parts | settings[f"task {group.task}"] and not is_unused_size(key, value)
-    }
-    return {
-        scope: [f"{key}={as_typed(value)}" for key, value in entries.items()]
-        for scope, entries in settings.items()
-        if entries
-    }
-
-
-def _agreed(groups: Sequence[Group]) -> Config:
-    hidden = varying(groups) | {CELL, TASK}
-    return {key: value for key, value in groups[0].config.items() if key not in hidden}
-
-
-def _listing(group: Group, run: Run) -> list[str]:
-    numbers = [run.number("steps"), run.number("solved_at_step"), run.metrics.get("test/loss")]
-    return [group.name, str(run.path), as_typed(run.seed), run.status, *map(number, numbers)]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from longlag.report.read.runs import OUTCOMES
+from longlag.report.read.run import OUTCOMES
 from longlag.report.text import ABSENT, interval, number, power
 
 Row = dict[str, Any]

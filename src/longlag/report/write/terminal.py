@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -11,12 +11,13 @@ from rich.text import Text
 
 from longlag.report.analyse.findings import Finding
 from longlag.report.text import printable
+from longlag.report.write.reach import HEADINGS, LEGEND
 from longlag.report.write.table import BEST_MARK, Row, display_table
 
 _MOST_EXPLAINED, _MOST_NOTES, _NAME_WIDTH = 4, 10, 40
 
 
-def print_report(rows: Sequence[Row], found: Sequence[Finding], notes: Sequence[str], closing: str) -> None:
+def print_report(rows: Sequence[Row], found: Sequence[Finding], notes: Sequence[str]) -> None:
     console = Console(highlight=False)
     console.print(_table(rows, console.width if console.is_terminal else math.inf), crop=False)
     if any(row["best_lr"] for row in rows):
@@ -30,7 +31,23 @@ def print_report(rows: Sequence[Row], found: Sequence[Finding], notes: Sequence[
         lines.append(_text(f"The page lists {len(notes) - _MOST_NOTES} more.", "yellow"))
     for line in lines:
         console.print(line, soft_wrap=not console.is_terminal)
-    console.print(_text(closing), soft_wrap=True)
+
+
+def print_reach(tables: Mapping[str, list[list[str]]]) -> None:
+    console = Console(highlight=False)
+    console.width = console.width if console.is_terminal else 1000  # in a pipe, a row stays on one line
+    for title, rows in tables.items():
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for heading in HEADINGS:
+            table.add_column(heading, justify="left" if heading in HEADINGS[:2] else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*map(_text, row))
+        console.print(Text(), _text(f"Reach on {title}", "bold"), table, sep="\n")
+    console.print(Text(), _text(LEGEND), sep="\n")
+
+
+def print_line(text: str) -> None:
+    Console(highlight=False).print(_text(text), soft_wrap=True)
 
 
 def _table(rows: Sequence[Row], room: float) -> Table:
