@@ -13,6 +13,7 @@ import itertools
 import os
 import sys
 import tempfile
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -123,6 +124,18 @@ def readers(rounds: int) -> None:
         compare(f"{name}: {file}", partial(at_scale, file), rounds)
 
 
+def memory(_: int) -> None:
+    """The most that Python and NumPy hold while each format is read, at one and ten times the size."""
+    for file, (name, _writer) in FORMATS.items():
+        peaks = []
+        for path in [made(file, scale) for scale in (1, 1, 10)]:  # the first round imports
+            tracemalloc.start()
+            _first_batch(name, path)
+            peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
+            tracemalloc.stop()
+        print(f"{f'{name}: {file}':<52}{peaks[1]:9.1f} MB{peaks[2]:10.1f} MB{peaks[2] / peaks[1]:6.1f}x")
+
+
 def batches(rounds: int) -> None:
     """Twenty batches of 32: at lengths 100 and 1,000, or from a file and one ten times as large."""
     files = {name: file for file, (name, _) in reversed(FORMATS.items())}
@@ -150,7 +163,9 @@ def flow(_: int) -> None:
 
 
 RUNS = [getattr(benchmark_runs, name) for name in ("start", "step", "quickstart", "race", "share")]
-SECTIONS = {part.__name__: part for part in (*RUNS, flow, commands, layers, diagnostics, readers, batches)}
+SECTIONS = {
+    part.__name__: part for part in (*RUNS, flow, commands, layers, diagnostics, readers, memory, batches)
+}
 
 if __name__ == "__main__":
     listing = "\n".join(f"  {name:<13}{section.__doc__}" for name, section in SECTIONS.items())

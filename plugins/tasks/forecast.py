@@ -2,7 +2,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from longlag import Batch, Forward, LonglagError, Regression, Split, data, register_task
 from longlag.data import Decimal, Scale, Stored
-from longlag.task import SPLITS
 
 
 @register_task("forecast")
@@ -70,7 +69,10 @@ class Forecast(Regression, Stored):
     def rows(self) -> dict[Split, np.ndarray]:
         """The rows that each split forecasts. A window may reach back into the split before."""
         scored = self.table.known & (self.table.rows_before() >= self.length + self.horizon - 1)
-        rows = {split: np.flatnonzero(scored & (self._split_of_row == i)) for i, split in enumerate(SPLITS)}
+        rows = {
+            split: np.flatnonzero(scored & (self._split_of_row == i))
+            for i, split in enumerate(get_args(Split))
+        }
         count = len(self.table.starts)
         if not len(rows["train"]):
             longest = self.table.rows_before()[self._split_of_row == 0].max(initial=-1) + 1
@@ -79,7 +81,7 @@ class Forecast(Regression, Stored):
                 f"{f'at most {longest} of each' if count > 1 else f'{longest} of them'} for training: too "
                 f"few for task.length={self.length} and task.horizon={self.horizon}."
             )
-        for split in (split for split in SPLITS if not len(rows[split])):
+        for split in (split for split in rows if not len(rows[split])):
             raise LonglagError(
                 f"{self.source} has no known target in its {split} split. Raise task.{split}_share."
             )
