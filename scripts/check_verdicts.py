@@ -97,7 +97,9 @@ def planted(seeds: int) -> bool:
                 contextlib.redirect_stdout(log),
                 contextlib.redirect_stderr(log),
             ):
-                longlag(["-m", *overrides.values()])
+                status = longlag(["-m", *overrides.values()])
+            if status > 128:  # a signal
+                sys.exit(status)
         groups = group_runs(read_runs([folder]))
         (finding,) = findings(groups)
         named = {cause.kind for cause in causes(groups, pair_level(groups)) if cause.kind}

@@ -1,5 +1,5 @@
 # @package _global_
-# Three cells on the adding problem at length 100: the gated ones solve it, the plain RNN does not.
+# Three cells on the adding problem at length 100: with this recipe the gated ones solve it, and a tanh RNN does not.
 defaults:
   - override /task: adding
 
