@@ -24,7 +24,7 @@ import longlag
 
 # Length, batch and width of calls on either side of the rule that chooses between the engine and torch.
 SMALL: list[Shape] = [
-    (2, 1, 32), (8, 8, 128), (20, 1, 64), (20, 4, 256), (32, 32, 32), (32, 32, 128), (48, 2, 128),
+    (2, 1, 32), (8, 8, 128), (32, 2, 32), (32, 4, 256), (32, 32, 32), (32, 32, 128), (64, 2, 128),
     (64, 32, 512), (128, 8, 256), (200, 1, 128), (200, 1, 512), (1024, 1, 32),
 ]  # fmt: skip
 ONE_STEP: list[Shape] = [(1, 1, 16), (1, 1, 64), (1, 1, 256), (1, 1, 1024), (1, 4, 512), (1, 32, 128)]

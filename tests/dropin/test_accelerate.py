@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import longlag
 
-X = torch.randn(30, 4, 6, generator=torch.Generator().manual_seed(0))
+X = torch.randn(32, 4, 6, generator=torch.Generator().manual_seed(0))
 
 
 def assert_close(found, expected):

@@ -22,9 +22,9 @@ class _Least(NamedTuple):
 # By how torch runs the layer, then for inference and for training. oneDNN has a fused loop of its own, for
 # an LSTM without a projection on sequences of one length.
 _LEAST = {
-    "onednn": (_Least(32, 2048, 8, 1 << 14), _Least(16, 512, 8, 1 << 14)),
-    "gated": (_Least(20, 32, 4, 1 << 17), _Least(8, 8, 1, 0)),
-    "plain": (_Least(48, 64, 4, 1 << 16), _Least(16, 16, 1, 0)),
+    "onednn": (_Least(32, 2048, 8, 1 << 14), _Least(16, 768, 8, 1 << 14)),
+    "gated": (_Least(32, 48, 4, 1 << 17), _Least(10, 10, 1, 0)),
+    "plain": (_Least(64, 128, 4, 1 << 16), _Least(20, 20, 1, 0)),
 }
 _SHORTEST = min(least.time for pair in _LEAST.values() for least in pair)
 _ONEDNN = torch.backends.mkldnn.is_available()
