@@ -10,6 +10,7 @@ import torch
 from flow.specimens import Linear, assert_same, last_step, sequences, stock
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
 import longlag
 from longlag import LonglagError, Recurrent, Stack, gradient_flow, lag_profile
@@ -309,3 +310,20 @@ def test_weights_that_are_computed_keep_their_gradient(normalise):
     assert_same(
         {name: part.sum(0) for name, part in parts.items()}, {n: w.grad for n, w in layer.named_parameters()}
     )
+
+
+def test_activation_checkpointing_changes_nothing_and_a_frozen_layer_has_no_entry():
+    def both(self, x):
+        return self.top(self.low(x)[0].sin())[0].exp()
+
+    def frozen(self, x):
+        with torch.no_grad():
+            x = self.low(x)[0].sin()
+        return self.top(x)[0].exp()
+
+    def flow(forward):
+        return gradient_flow(Around(forward, **layers), sequences(2, 5), last_step).log10_norm
+
+    layers = {"low": nn.GRU(3, 3, batch_first=True), "top": nn.GRU(3, 3, batch_first=True)}
+    assert_same(flow(lambda self, x: checkpoint(both, self, x, use_reentrant=False)), flow(both))
+    assert_same(flow(frozen), {("top.0", "h"): flow(both)["top.0", "h"]})

@@ -1,6 +1,7 @@
 """Small helpers around `torch.autograd`, for states that may have integer parts."""
 
 from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -49,6 +50,11 @@ def vjp(
 def or_zeros(gradients: Sequence[Tensor | None], like: Sequence[Tensor]) -> State:
     """Zeros in the place of None."""
     return tuple(torch.zeros_like(t) if g is None else g for g, t in zip(gradients, like, strict=True))
+
+
+def plain_saving() -> AbstractContextManager[Any]:
+    """Hides the probe's own graphs from a `checkpoint` around it, which counts the tensors that are saved."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def nodes_below(root: Any, stops: Container[Any] = ()) -> Iterator[Any]:

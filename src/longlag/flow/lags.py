@@ -12,7 +12,7 @@ from longlag.errors import LonglagError
 from longlag.flow.gradient import Loss, per_sample
 from longlag.flow.network.backward import Backward, Visit, backward
 from longlag.flow.network.forward import OWN, TORCH, ModelRun, run_model, unwrapped
-from longlag.flow.network.layout import output_steps
+from longlag.flow.network.layout import find_output, last_true
 from longlag.flow.scaled import Scaled
 
 
@@ -28,13 +28,11 @@ class Scored:
 
     def __init__(self, run: ModelRun, last: Tensor | None = None) -> None:
         self.run = run
-        top = run.record.events[-1]
-        live = run.record.live(top)
-        self._shape, ends = live.shape, _last_true(live)
-        y, self._timed = output_steps(run, ends + 1, live.shape[1])
+        top, live, y, self._timed = find_output(run)
+        self._shape, ends = live.shape, last_true(live)
         if last is not None and (last.shape != ends.shape or (last.to(ends) > ends).any()):
             raise LonglagError(
-                f"The mask scores steps that layer {top.name} did not take: it ran {len(ends)} sequences of "
+                f"The mask scores steps that layer {top} did not take: it ran {len(ends)} sequences of "
                 f"lengths {(ends + 1).tolist()}. Give the mask in that order, as [batch, time]."
             )
         self.last = last.to(ends) if last is not None else ends if self._timed else None
@@ -58,7 +56,7 @@ class Scored:
                 origin[layer] = self.last
             else:  # lag 0 is where the gradient enters the layer
                 reached, live = (parts > -math.inf).any(0), ~parts.isnan().all(0)
-                origin[layer] = _last_true(reached.where(reached.any(1, keepdim=True), live))
+                origin[layer] = last_true(reached.where(reached.any(1, keepdim=True), live))
         return Lags(norms, found.first_tap, origin)
 
 
@@ -96,7 +94,7 @@ def last_scored(mask: Tensor) -> Tensor:
     """The index of the last true entry in each row of `mask`, `[batch, time]`."""
     if not mask.any(1).all():
         raise LonglagError("Every sample needs at least one scored step, but a row of the mask has none.")
-    return _last_true(mask.bool())
+    return last_true(mask.bool())
 
 
 def unit_loss(y: Tensor) -> Tensor:
@@ -110,10 +108,6 @@ def by_lag(values: Tensor, last: Tensor) -> Tensor:
     """`values`, `[batch, time]`, indexed by the lag before step `last[b]`; `nan` before the first step."""
     steps = last[:, None] - torch.arange(values.shape[1], device=last.device)
     return values.gather(1, steps.clamp(min=0)).masked_fill(steps < 0, math.nan)
-
-
-def _last_true(mask: Tensor) -> Tensor:
-    return (mask * torch.arange(mask.shape[1], device=mask.device)).amax(1)
 
 
 def _loss_gradient(y: Tensor, loss: Loss) -> Tensor:

@@ -13,6 +13,7 @@ _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
     torch.complex64: torch.complex128,
 }
+_ANY_TENSOR = torch.empty(0)  # a mode sees only calls that involve one
 _CASTS = {"float": Tensor.double, "half": Tensor.double, "bfloat16": Tensor.double, "cfloat": Tensor.cdouble}
 
 
@@ -58,7 +59,7 @@ class Promoting(TorchFunctionMode):
         return wide
 
 
-@wrap_torch_function(lambda function: ())
+@wrap_torch_function(lambda function: (_ANY_TENSOR,))
 def without_promotion(function: Callable[[], Any]) -> Any:
     """Call `function` from code that runs under `Promoting`, which steps aside for each call that it sees."""
     return function()

@@ -62,7 +62,7 @@ def pascanu(
         every = torch.cat(errors) if errors else torch.zeros(0, dtype=dtype)
         # Each term is zero, and has the summed derivative as its own.
         terms = [((weights[k] - weights[k].detach()) * sums[k].conj()).real.sum() for k in sums]
-        return sum(terms, every.sum()) / max(len(every), 1)
+        return sum(terms, every.sum().requires_grad_()) / max(len(every), 1)
 
 
 def _own_cell(model: nn.Module, call: Call) -> Cell:

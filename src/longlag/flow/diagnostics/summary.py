@@ -179,8 +179,8 @@ def _rank(probe: _Probe, found: Diagnosis) -> None:
     steps = probe.steps(MOST_STEPS)
     every, lines = ranks(probe.few, steps.step), {}
     for call in probe.few.calls:
-        # A cell's other parts with two axes are such things as a convolution's window or a vector by head.
-        name, _ = max(zip(call.run.cell.state_names, call.run.first, strict=True), key=lambda p: p[1].numel())
+        # The first of the parts with the most axes. Others are a convolution's window or a vector by head.
+        name, _ = max(zip(call.run.cell.state_names, call.run.first, strict=True), key=lambda p: p[1].dim())
         if (rank := every.get((call.name, name))) is not None:
             line = lines[f"{call.name}.{name}"] = rank.reshape(*rank.shape[:2], -1).mean(2)
             at_end = line[torch.arange(len(line)), (call.run.lengths - 1) // steps.step]

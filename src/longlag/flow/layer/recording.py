@@ -22,8 +22,11 @@ from longlag.flow.layer.scratch import with_scratch
 _ALIASES = {aten.detach.default, aten.alias.default}
 
 
-def replayed(reference: Functions, x: Tensor, state: State) -> Functions:
-    """A replay of what `reference` does on this example, or `reference` if it may differ on another."""
+def replayed(reference: Functions, x: Tensor, state: State) -> tuple[Functions, State]:
+    """A replay of what `reference` does on this example, or `reference` if it may differ on another.
+
+    The example's output and new state come with it.
+    """
     x, state = x.clone(), cloned(state)
     recorder = Recorder([x, *state])
     with recorder, recorder.guard():
@@ -42,13 +45,13 @@ def replayed(reference: Functions, x: Tensor, state: State) -> Functions:
     # A tensor made from outside data on the way back comes from a derivative that was written without torch.
     imported = any(o.function is aten.lift_fresh_copy.default for o in recorder.operations[len(forward) :])
     if imported or not recorder.replayable:
-        return reference
+        return reference, (y, *new)
     kept = tuple({id(t): t for recording in recordings for t in recorder.needed(*recording)}.values())
     through_output, through_step = (
         recorder.function(operations, (kept, given), found) for operations, given, found in recordings
     )
     step = recorder.function(forward, (x, state), (y, new, kept))
-    return Functions(step, through_output, through_step, torch.inference_mode)
+    return Functions(step, through_output, through_step, torch.inference_mode), (y, *new)
 
 
 class Recorder(TorchDispatchMode):

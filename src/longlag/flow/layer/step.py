@@ -52,24 +52,29 @@ def prepare(cell: Cell, x: Tensor, state: State, input_gradient: bool) -> Step:
     check_state_names(cell)
     # A state of zeros would hide any noise that multiplies it.
     x, state = x.contiguous(), contiguous([part + 0.5 if is_differentiable(part) else part for part in state])
-    seen = trial(cell, x, state)
-    streams = [*torch_streams(x.device), *other_streams(cell)]
+    others = other_streams(cell)
+    seen = trial(cell, x, state, others)
     functions = reference = autograd_functions(cell, seen, input_gradient)
-    before = Snapshot(streams, cell if seen.side_effects else None)
-    y, new, _ = reference.forward(x, state)
-    before.restore()
-    if not all(map(_close, (y, *new), seen.results)):
-        raise LonglagError(
-            f"Cannot probe {type(cell).__name__}: the same step gave two results. Draw random numbers from "
-            "a global generator or one that the cell holds, and keep all else that changes in the state."
-        )
+    streams = [*torch_streams(x.device), *others]
+    before, results = Snapshot(streams, cell if seen.side_effects else None), None
     if not seen.side_effects:
         # The recorder uses names that torch may change, and autograd gives the same values without it.
         with suppress(ImportError, AttributeError):
             from longlag.flow.layer.recording import replayed
 
-            functions = replayed(reference, x, state)
+            functions, results = replayed(reference, x, state)
+    if results is None:
         before.restore()
+        y, new, _ = reference.forward(x, state)
+        results = y, *new
+    before.restore()
+    if not all(map(_close, results, seen.results)):
+        raise LonglagError(
+            f"Cannot probe {type(cell).__name__}: the same step gave two results. Draw random numbers from "
+            "a global generator or one that the cell holds, and keep all else that changes in the state."
+        )
+    if functions is not reference:  # every step is now known to do what this one did
+        streams = torch_streams(x.device) if seen.draws else []
     parts = [k for k, part in enumerate(state) if is_differentiable(part)]
     # Where a cell may branch on values, one step does not show all that the input can reach.
     memory = [k for k in parts if (k not in seen.unchanged if functions is reference else k in seen.driven)]

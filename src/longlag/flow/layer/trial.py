@@ -8,7 +8,7 @@ from torch import Tensor
 
 from longlag.cell import Cell, State
 from longlag.flow.autograd import cloned, is_differentiable, leaves, nodes_below
-from longlag.flow.isolation import Stream, other_streams, torch_streams
+from longlag.flow.isolation import Stream, torch_streams
 from longlag.flow.precision import Promoting
 
 
@@ -65,9 +65,9 @@ class Trial(NamedTuple):
     """The parts that it handed on as they came."""
 
 
-def trial(cell: Cell, x: Tensor, state: State) -> Trial:
+def trial(cell: Cell, x: Tensor, state: State, other_streams: list[Stream]) -> Trial:
     """Check one step's shapes and watch what it does. The cell and the random streams are put back."""
-    streams, others = Snapshot(torch_streams(x.device)), Snapshot(other_streams(cell), cell)
+    streams, others = Snapshot(torch_streams(x.device)), Snapshot(other_streams, cell)
     sources = leaves((x, *state))
     given, promoting = cloned(sources), Promoting()
     nodes = [argument.grad_fn for argument in given]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longlag.cell import Cell, State, describe
 from longlag.errors import LonglagError
-from longlag.flow.autograd import differentiable
+from longlag.flow.autograd import differentiable, plain_saving
 from longlag.flow.layer.step import NotMeasurable, Step, prepare
 from longlag.flow.layer.trajectory import Trajectory
 from longlag.flow.layer.trial import same
@@ -65,10 +65,12 @@ class Call:
 
 @dataclass
 class Calls:
-    """`events` are in the order in which they happened."""
+    """`events` are in the order in which they happened. `paths` are those of all layers that ran."""
 
     graph: Graph = field(default_factory=Graph)
     events: list[Call | Tap] = field(default_factory=list)
+    paths: set[str] = field(default_factory=set)
+    finished: bool = False
     _steps: dict[Hashable, Step] = field(default_factory=dict)
     _latest: dict[str, tuple[Call, State]] = field(default_factory=dict)
     _counts: Counter[Hashable] = field(default_factory=Counter)
@@ -77,6 +79,17 @@ class Calls:
         self, place: Place, cell: Cell, x: Tensor, state: State, lengths: Tensor | None, given: bool
     ) -> tuple[Tensor, State]:
         """What `Recurrent` gives for checked arguments. `given` says that the state is the caller's."""
+        self.paths.add(place.path)
+        wanted = torch.is_grad_enabled()
+        # A layer that runs without gradients has no entry, nor has one that activation checkpointing repeats.
+        record = self if wanted and not self.finished else Calls(_steps=self._steps)
+        with torch.enable_grad(), plain_saving():
+            y, last = record._run(place, cell, x, state, lengths, given)
+        return (y, last) if wanted else (y.detach(), tuple(part.detach() for part in last))
+
+    def _run(
+        self, place: Place, cell: Cell, x: Tensor, state: State, lengths: Tensor | None, given: bool
+    ) -> tuple[Tensor, State]:
         if 0 in x.shape[:2]:
             raise LonglagError(f"A probe needs at least one sample and one step, got {describe(x)}.")
         x, state = widened(x), tuple(widened(part).to(x.device) for part in state)

@@ -51,6 +51,11 @@ def run_model(
     `before` may change the copy, and gives the arguments to use. `prefix` and `taps` are `take_over`'s.
     """
     model = unwrapped(model)
+    if not any(isinstance(part, (*OWN, nn.RNNBase)) for part in model.modules()):
+        raise LonglagError(
+            f"{type(model).__name__} holds no nn.LSTM, nn.GRU, nn.RNN or longlag.Recurrent, so there are no "
+            "steps to probe. Wrap a cell in Recurrent, and give a scripted model as it was before."
+        )
     copy, record = frozen_copy(model), Calls()
     entered = take_over(copy, record, prefix, taps)
     args, state, keywords = map_leaves(_constant, (x if type(x) is tuple else (x,), state, keywords or {}))
@@ -58,17 +63,15 @@ def run_model(
         args = before(copy, record, args)
     with torch.compiler.set_stance("force_eager"), Promoting():
         output = _called(model, copy, args, keywords, map_leaves(_constant, lengths), state)
-    if missed := entered - {call.place.path for call in record.calls}:
+    record.finished = True
+    if missed := entered - record.paths:
         layer = model.get_submodule(min(missed))
         raise LonglagError(
             f"Cannot probe {min(missed) or 'the model'}: {type(layer).__name__}.forward never calls "
             "super().forward, so its steps cannot be seen."
         )
     if not record.calls and not any(isinstance(part, Network) for part in copy.modules()):
-        raise LonglagError(
-            f"{type(model).__name__} called no nn.LSTM, nn.GRU, nn.RNN or longlag.Recurrent, so there are "
-            "no steps to probe. Wrap a cell in Recurrent."
-        )
+        raise LonglagError(f"{type(model).__name__} called none of its recurrent layers with gradients on.")
     own = isinstance(model, OWN) and type(output) is tuple
     return ModelRun(model, copy, record, output[0] if own else output)
 

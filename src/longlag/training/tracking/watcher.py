@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch import nn
 
 from longlag.errors import LonglagError
+from longlag.flow.autograd import plain_saving
 from longlag.flow.isolation import isolated
 from longlag.flow.lags import Scored, unit_loss
 from longlag.flow.network.forward import OWN, run_model, unwrapped
@@ -80,8 +80,7 @@ class Profiles:
         if (step := called(path)) is None:
             return
         try:
-            # The plain hooks hide those of any `checkpoint` around the layer, which counts what is saved.
-            with isolated((args, kwargs)), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            with isolated((args, kwargs)), plain_saving():
                 run = run_model(layer, args, keywords=kwargs, prefix=path)
                 profile = profile_of(Scored(run), {"unit": unit_loss})
         except Exception as error:  # a measurement must not end the user's training
