@@ -1,6 +1,6 @@
 """Times `gradient_flow` beside the usual float64 loop with `retain_grad`, and each diagnostic.
 
-`python scripts/benchmark_flow.py [loop | memory | diagnostics]`
+`python scripts/benchmark_flow.py [loop | memory | diagnostics | matrices]`
 """
 
 import argparse
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import longlag
+from longlag.flow.diagnostics import DIAGNOSTICS, diagnose
 
 INPUTS = 2
 TORCH_CELLS = {"rnn": nn.RNNCell, "gru_torch": nn.GRUCell, "lstm": nn.LSTMCell}
@@ -109,8 +110,22 @@ def diagnostics() -> None:
         print(f"{name:<18}{times[0] * 1e3:6.0f} ms at length 100,{times[1] * 1e3:6.0f} ms at 1000")
 
 
+def matrices() -> None:
+    """Four heads of 32 by 32, at batch 32 and length 1,024. Diagnostics run as in `longlag probe`."""
+    cell = longlag.make_cell("gated_deltanet", 128, 128, heads=4, key_size=32, value_size=32)
+    model, x = longlag.Recurrent(cell), torch.randn(32, 1024, 128)
+    longlag.gradient_flow(model, x[:, :2], last_step)
+    calls: dict[str, Callable[[], object]] = {
+        "gradient_flow": partial(longlag.gradient_flow, model, x, last_step),
+        **{name: partial(diagnose, [name], model, x, None, lambda y: y.sum(-1)) for name in DIAGNOSTICS},
+    }
+    for name, call in calls.items():
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        print(f"{name:<14}{seconds(call):5.1f} s, {peak_megabytes():.0f} MB in all", flush=True)
+
+
 if __name__ == "__main__":
-    parts = {"loop": loop, "memory": memory, "diagnostics": diagnostics}
+    parts = {"loop": loop, "memory": memory, "diagnostics": diagnostics, "matrices": matrices}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts)
     chosen = parser.parse_args().part

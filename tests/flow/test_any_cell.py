@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -355,3 +356,9 @@ def test_noise_that_cannot_be_drawn_again_is_refused():
     generator = np.random.default_rng(0)
     with pytest.raises(longlag.LonglagError, match="two results"):
         gradient_flow(Recurrent(Noisy(lambda cell: generator.random())), sequences(2, 4), last_step)
+
+
+def test_without_torchs_private_names_the_probe_runs_on_autograd(monkeypatch):
+    monkeypatch.setitem(sys.modules, "longlag.flow.layer.recording", None)
+    model, x = stock("lstm"), sequences(2, 5)
+    assert_same(gradient_flow(model, x, last_step).log10_norm, reference_flow(model, x, last_step))

@@ -63,18 +63,20 @@ def gradient_flow(
 def loss_backward(run: ModelRun, loss: Loss, visit: Visit | None = None) -> Backward:
     """The backward pass of a loss on the model's output."""
     batch = (run.record.calls or run.record.events[::-1])[0].y.shape[0]
+    value = _loss_value(run, loss, batch)
+    ones = Scaled.of(torch.ones_like(value)[:, None])
+    return backward(run.record, run.record.graph.link(value), ones, visit)
+
+
+def _loss_value(run: ModelRun, loss: Loss, batch: int) -> Tensor:
     try:
-        value = per_sample(loss, run.output, batch)
+        return per_sample(loss, run.output, batch)
     except (TypeError, AttributeError, LonglagError):
-        value = None
         # One of torch's layers gives a pair, and a loss that cannot take it may be meant for the outputs.
         if isinstance(run.model, nn.RNNBase):
             with suppress(Exception):
-                value = per_sample(loss, run.output[0], batch)
-        if value is None:
-            raise
-    ones = Scaled.of(torch.ones_like(value)[:, None])
-    return backward(run.record, run.record.graph.link(value), ones, visit)
+                return per_sample(loss, run.output[0], batch)
+        raise
 
 
 def per_sample(loss: Loss, output: Any, batch: int) -> Tensor:

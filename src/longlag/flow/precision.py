@@ -14,7 +14,10 @@ _WIDER = {
     torch.complex64: torch.complex128,
 }
 _ANY_TENSOR = torch.empty(0)  # a mode sees only calls that involve one
-_CASTS = {"float": Tensor.double, "half": Tensor.double, "bfloat16": Tensor.double, "cfloat": Tensor.cdouble}
+_CASTS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("float", "half", "bfloat16"), Tensor.double),
+    "cfloat": lambda tensor: tensor.to(torch.complex128),
+}
 
 
 def widened(tensor: Tensor) -> Tensor:

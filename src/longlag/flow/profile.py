@@ -85,7 +85,8 @@ def lag_profile(model: nn.Module, x: Any, mask: Tensor | None = None, loss: Loss
     given: it maps the output at that step, `[batch, output]`, to `[batch]`.
     """
     with isolated(x):
-        sources = {"unit": unit_loss} if loss is None else {"loss": loss, "unit": unit_loss}
+        sources: dict[str, Loss] = {} if loss is None else {"loss": loss}
+        sources["unit"] = unit_loss
         x, lengths, last = scored_arguments(model, x, mask)
         if loss is not None and _sharing_pays(model, x):
             twice = (None if steps is None else steps.repeat(2) for steps in (lengths, last))
@@ -118,7 +119,8 @@ def merged(first: LagProfile, second: LagProfile) -> LagProfile:
 
 def _profile(scored: Scored, flows: dict[str, Lags]) -> LagProfile:
     calls, constant = scored.run.record.calls, constant_parts(scored.run.record)
-    bands, whole = {}, {}
+    bands: dict[tuple[str, str, str], Band] = {}
+    whole = {}
     for source, flow in flows.items():
         count = max(int(origin.max()) for origin in flow.origin.values()) + 1
         curves = {

@@ -70,7 +70,7 @@ def _own_cell(model: nn.Module, call: Call) -> Cell:
     call.run.step.require_deterministic("Pascanu's regulariser")
     layer: Any = model.get_submodule(call.place.path)
     if isinstance(layer, nn.RNNBase):
-        return stock_cell(layer, call.place.index, call.place.reverse)
+        return stock_cell(layer, call.place.depth, call.place.reverse)
     return layer.cell
 
 

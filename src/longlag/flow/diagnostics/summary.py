@@ -163,7 +163,7 @@ def _lyapunov(probe: _Probe, found: Diagnosis) -> None:
 
 def _eigenvalues(probe: _Probe, found: Diagnosis) -> None:
     size = max((memory_size(call.run) for call in probe.few.calls), default=1)
-    steps = probe.steps(max(4, 2**18 // size**2))
+    steps = probe.steps(max(4, 2**20 // size**2))
     found.eigenvalues.update(eigenvalues(probe.few, steps.step))
     radii = {layer: values[..., 0].abs() for layer, values in found.eigenvalues.items()}
     found.draw("eigenvalues/radius", "step", "largest magnitude", radii, steps)

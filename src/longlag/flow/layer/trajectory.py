@@ -110,7 +110,7 @@ class Trajectory:
             self._latest[start] = self._run(start)[1]
         return self._kept.get(start) or self._latest[start]
 
-    def _run(self, start: int) -> tuple[Sequence[Tensor], Block]:
+    def _run(self, start: int) -> tuple[tuple[Tensor, ...], Block]:
         state, results = self._checkpoints[start][0], []
         forward = self.step.functions.forward
         with self.step.functions.context():

@@ -22,12 +22,12 @@ Key = TypeVar("Key")
 
 
 class Place(NamedTuple):
-    """Where a cell is: its name in the results, its module's path, and its index in a layer of torch's."""
+    """Where a cell is: its name in the results, its module's path, and its depth in a layer of torch's."""
 
     name: str
     path: str
     reverse: bool = False
-    index: int = 0
+    depth: int = 0
 
 
 @dataclass(eq=False)

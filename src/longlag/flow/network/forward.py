@@ -76,7 +76,7 @@ def run_model(
     return ModelRun(model, copy, record, output[0] if own else output)
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: object) -> nn.Module:
     """The model inside a data-parallel wrapper, whose copy would join the other processes' collectives."""
     if not isinstance(model, nn.Module):
         raise LonglagError(f"Expected a torch.nn.Module, got {describe(model)}.")

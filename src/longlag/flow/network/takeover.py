@@ -96,8 +96,8 @@ def _run_torch(
 ) -> Any:
     input, hx = map_leaves(lambda value: widened(value) if isinstance(value, Tensor) else value, (input, hx))
     if (call := checked_call(layer, input, hx)) is None or not call[0].is_floating_point():
-        state = "" if hx is None else f" with {describe(hx)} as its state"
-        raise LonglagError(f"{layer} cannot take {describe(input)}{state}.")
+        given = "" if hx is None else f" with {describe(hx)} as its state"
+        raise LonglagError(f"{layer} cannot take {describe(input)}{given}.")
     # A packed batch is sorted by length, and results are wanted in the caller's order.
     packed = isinstance(input, PackedSequence)
     unsort, sort = (input.unsorted_indices, input.sorted_indices) if packed else (None, None)

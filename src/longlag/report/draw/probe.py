@@ -38,7 +38,9 @@ def draw_bands(axes: Axes, bands: Mapping[tuple[str, str, str], Any], source: st
     known = [values for band in chosen.values() if len(values := band.median[np.isfinite(band.median)])]
     if known:
         depths = [float(np.abs(values).max()) for values in known]
-        fit_decades([axes], depths, min(map(np.min, known)), max(map(np.max, known)))
+        edges = np.concatenate([edge for band in chosen.values() for edge in (band.q10, band.q90)])
+        edges = np.concatenate([edges[np.isfinite(edges)], *known])
+        fit_decades([axes], depths, edges.min(), edges.max())
 
 
 def _styles() -> Iterator[tuple[str, str]]:
@@ -58,9 +60,9 @@ def eigenvalues(by_layer: Mapping[str, np.ndarray]) -> Figure:
         reach = 1.05 * np.abs(values.real).max(initial=1)
         if len(values):
             weights = np.full(len(values), 1 / len(values))
-            counts.hist(
-                values.real, bins=83, range=(-reach, reach), weights=weights, log=True, color=_COLOURS[0]
-            )
+            counts.hist(values.real, bins=83, range=(-reach, reach), weights=weights, color=_COLOURS[0])
+            counts.set_ylim(10 ** np.floor(np.log10(0.5 / len(values))), 1)
+            log_y(counts)
         counts.set(title=f"Layer {layer}", xlabel="real part", ylabel="share of eigenvalues")
     return figure
 

@@ -18,21 +18,23 @@ WANTED = 5
 
 class Workload(NamedTuple):
     """`weights` is the count over all cells, `length` that of the probe's longest sequence, and `timesteps`
-    the sum of the lengths of the sequences in one training step."""
+    the sum of the lengths of the sequences in one training step. `matrices` counts the numbers in one
+    sample's matrix states."""
 
     layers: int
     weights: int
     length: int
     timesteps: int
+    matrices: int = 0
 
     def step_seconds(self) -> float:
-        return 1e-3 + self.timesteps * (1.2e-7 * self.layers + 2e-11 * self.weights)
+        return 1e-3 + self.timesteps * (1.2e-7 * self.layers + 2e-11 * self.weights + 5e-10 * self.matrices)
 
     def probe_seconds(self, batch_size: int) -> float:
         """With its charts. Most of a narrow cell's time is that of calling torch, whatever the batch."""
         calls, per_sample = (
             9e-5 * self.layers + 5e-10 * self.weights,
-            4e-6 * self.layers + 1e-10 * self.weights,
+            4e-6 * self.layers + 1e-10 * self.weights + 5e-8 * self.matrices,
         )
         charts = 0.03 + 6e-5 * self.layers * min(self.length, 2000)
         return self.length * (calls + batch_size * per_sample) + charts
