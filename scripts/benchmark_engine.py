@@ -34,6 +34,7 @@ SHAPES: dict[str, list[Shape]] = {
     ],
 }  # fmt: skip
 PEERS = {"lstm": nn.LSTM, "gru_torch": nn.GRU, "rnn": nn.RNN}
+PEAK_KIB = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 UNTUNED = ["gru", "lem", "lstm_layernorm", "slstm"]
 
 
@@ -198,11 +199,11 @@ def memory(device: str) -> None:
         "longlag.Recurrent(longlag.make_cell('lstm', 10, 64))",
         "torch.nn.LSTM(10, 64, batch_first=True)",
     )
-    peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     for length in (2000, 20_000):
         setups = [f"x, module = torch.randn(16, {length}, 10), {m}\nmodule(x[:, :2])" for m in modules]
         print(
-            f"  length {length:<10}", *(f"{fresh_process(setup, peak) / 1024:6.0f} MiB" for setup in setups)
+            f"  length {length:<10}",
+            *(f"{fresh_process(setup, PEAK_KIB) / 1024:6.0f} MiB" for setup in setups),
         )
 
 

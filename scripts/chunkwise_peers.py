@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from longlag.parts import unit
+from longlag import Cell, State
+from longlag.parts import ShortConvolution, unit
 
 # From a cell, an input of [batch, time, width] and a chunk size, to the layer's output.
 Peer = Callable[[Any, Tensor, int], Tensor]
@@ -64,3 +65,51 @@ def mamba(cell: Any, x: Tensor, chunk: int) -> Tensor:
     low_rank, B, C = cell.select(u).split(cell.widths, 2)
     y = MambaBlock.selective_scan(None, u, F.softplus(cell.dt(low_rank)), -cell.log_A.exp(), B, C, cell.D)
     return cell.out(y * F.silu(cell.gate(x)))
+
+
+class KDA(Cell):
+    """Kimi delta attention: the gated delta rule with a decay for each row. No stock cell is like it."""
+
+    state_names = ("S", "window")
+
+    def __init__(self, input_size: int, hidden_size: int, heads: int) -> None:
+        super().__init__(input_size, hidden_size)
+        self.heads, self.K = heads, hidden_size // heads
+        self.qkv = nn.Linear(input_size, 3 * hidden_size, bias=False)
+        self.conv = ShortConvolution(3 * hidden_size, 4)
+        self.decay, self.gate = (
+            nn.Sequential(nn.Linear(input_size, self.K, bias=False), nn.Linear(self.K, hidden_size))
+            for _ in range(2)
+        )
+        self.beta = nn.Linear(input_size, heads)
+        self.norm = nn.RMSNorm(self.K, eps=1e-5)
+        self.out = nn.Linear(hidden_size, hidden_size, bias=False)
+
+    def initial_state(self, batch_size: int) -> State:
+        window = self.conv.empty(batch_size)
+        return window.new_zeros(batch_size, self.heads, self.K, self.K), window
+
+    def log_decay(self, x: Tensor) -> Tensor:
+        return -F.softplus(self.decay(x) - 3).unflatten(-1, (self.heads, -1))
+
+    def read_out(self, o: Tensor, x: Tensor) -> Tensor:
+        return self.out(self.norm(o).flatten(-2) * self.gate(x).sigmoid())
+
+    def step(self, x: Tensor, state: State) -> State:
+        S, window = state
+        window = self.conv.push(window, self.qkv(x))
+        _, k, v = F.silu(self.conv(window)).view(len(x), 3, self.heads, -1).unbind(1)
+        k, S = unit(k)[..., None], self.log_decay(x).exp()[..., None] * S
+        return S + self.beta(x).sigmoid()[..., None, None] * k @ (v[..., None, :] - k.mT @ S), window
+
+    def output(self, x: Tensor, state: State) -> Tensor:
+        q = F.silu(self.conv(state[1])).view(len(x), 3, self.heads, -1)[:, 0]
+        return self.read_out((unit(q)[..., None] * state[0]).sum(2) / self.K**0.5, x)
+
+
+def kda(cell: Any, x: Tensor, chunk: int) -> Tensor:
+    from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
+
+    q, k, v = convolved(cell, cell.qkv(x)).unflatten(2, (3, cell.heads, -1)).unbind(2)
+    o, _ = chunk_kimi_delta_attention(unit(q), unit(k), v, cell.log_decay(x), cell.beta(x).sigmoid(), chunk)
+    return cell.read_out(o, x)

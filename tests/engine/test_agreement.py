@@ -63,7 +63,8 @@ def test_tiny_values_and_saturated_gates(name, scale):
 
 FUNCTIONS = {
     "exp": torch.exp, "expm1": torch.expm1, "log": torch.log, "log1p": torch.log1p, "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid, "erf": torch.erf, "sqrt": torch.sqrt, "sin": torch.sin, "softplus": F.softplus,
+    "sigmoid": torch.sigmoid, "erf": torch.erf, "sqrt": torch.sqrt, "sin": torch.sin, "cos": torch.cos,
+    "softplus": F.softplus,
     "logsigmoid": F.logsigmoid, "relu": torch.relu, "floor": torch.floor, "power": lambda x: x**2.5,
 }  # fmt: skip
 
@@ -110,7 +111,7 @@ def test_only_a_pass_with_gradients_keeps_a_tape(monkeypatch):
     sizes, empty = [], buffers.empty
     layer, x = Recurrent(stock_cell("lstm"), "fused"), torch.randn(4, 5000, 3)
     layer(x)
-    monkeypatch.setattr(buffers, "empty", lambda *shape: sizes.append(empty(*shape).numel()) or empty(*shape))
+    monkeypatch.setattr(buffers, "empty", lambda *args: sizes.append(empty(*args).numel()) or empty(*args))
     with torch.no_grad():
         y, _ = layer(x)
     assert sum(sizes) < 1.05 * y.numel()

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cells import CATALOGUE, Written, arguments, assert_agrees, catalogue_cell
+from engine_cells import CATALOGUE, Written, arguments, assert_agrees, catalogue_cell, planned_as, results
 
 UNARY = [
     torch.tanh,
@@ -97,11 +97,64 @@ def random_cell(seed):
     return Written(step, rng.randint(1, 20), width, [(width,), (width,)])
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_random_cell_agrees(seed):
     torch.manual_seed(seed)
     cell = random_cell(seed)
-    assert_agrees(cell, *arguments(cell, 1 + seed, 7))
+    with planned_as(["rows", "stages"][seed // 15]):
+        assert_agrees(cell, *arguments(cell, 1 + seed % 15, 7))
+
+
+REARRANGEMENTS = [
+    lambda a: a.flip(1),
+    lambda a: a.roll(1, 1),
+    lambda a: F.pad(a[:, :-1], (1, 0), value=-torch.inf),
+    lambda a: a[:, torch.arange(a.shape[1]) * 7 % a.shape[1]],
+    lambda a: a.unflatten(1, (2, -1)).mT.flatten(1),
+    lambda a: a[:, ::2].repeat_interleave(2, 1),
+    lambda a: a.cumsum(1),
+]
+WITH_TIES = [
+    torch.logaddexp,
+    torch.maximum,
+    lambda a, b: torch.where(a == a.amax(1, keepdim=True), a, b),
+    lambda a, b: torch.where(a.isfinite(), a, b),
+    lambda a, b: torch.minimum(a, b.max(1, keepdim=True).values),
+    lambda a, b: torch.where(a * 0.3 + b >= (a * 0.3 + b).amax(1, keepdim=True), a, 0.5 * b),
+]
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_a_random_cell_with_infinities_ties_and_rearrangements_agrees(seed):
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    moves = [REARRANGEMENTS[seed % len(REARRANGEMENTS)], rng.choice(REARRANGEMENTS)]
+    first, second = WITH_TIES[seed % len(WITH_TIES)], rng.choice(WITH_TIES)
+
+    def step(s, x, h, line):
+        read = first(moves[0](line), h * s.p)
+        return second(read.nan_to_num(0, 2, -2), h).tanh(), torch.where(x == 0, moves[1](line), x)
+
+    width = 2 * rng.randint(2, 24)
+    cell, x = Written(step, width, width, [(width,), (width,)]), torch.randint(-2, 3, (3, 8, width)).float()
+    x.view(-1)[torch.randint(x.numel(), (6,))] = torch.tensor([torch.inf, -torch.inf, torch.nan]).repeat(2)
+    with planned_as(["rows", "stages"][seed // 7]):
+        got, expected = (results(cell, engine, x, None, None) for engine in ("fused", "eager"))
+    torch.testing.assert_close(got[:3], expected[:3], equal_nan=True, rtol=1e-4, atol=1e-5)
+    for ours, theirs in zip(got[3:], expected[3:], strict=True):
+        torch.testing.assert_close(ours[theirs.isfinite()], theirs[theirs.isfinite()], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("plan", ["rows", "stages"])
+def test_a_comparison_comes_out_in_the_backward_pass_as_it_did_forward(plan):
+    def step(s, x, h):
+        z = h * s.p + s.w(x) * s.v(x)
+        return z * (z == z.amax(1, keepdim=True)) + 0.3 * h * s.p
+
+    torch.manual_seed(0)
+    cell = Written(step, hidden_size=64)
+    with planned_as(plan):
+        assert_agrees(cell, *arguments(cell, 2, 30, padded=False))
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

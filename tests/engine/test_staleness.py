@@ -259,14 +259,14 @@ def test_autocast_computes_in_float32():
 
 
 @pytest.mark.filterwarnings("ignore:.*eager loop")
-def test_float64_and_function_transforms_take_the_eager_loop():
+def test_half_precision_and_function_transforms_take_the_eager_loop():
     layer = Recurrent(stock_cell("lstm"))
     x = X.clone().requires_grad_()
     expected = torch.autograd.grad(layer(x)[0].sum(), x)[0]
     torch.testing.assert_close(torch.func.grad(lambda x: layer(x)[0].sum())(X), expected)
-    assert same(layer.double(), X.double()).dtype == torch.float64
-    with pytest.raises(LonglagError, match="float64"):
-        Recurrent(layer.cell, "fused")(X.double())
+    assert same(layer.bfloat16(), X.bfloat16()).dtype == torch.bfloat16
+    with pytest.raises(LonglagError, match="bfloat16"):
+        Recurrent(layer.cell, "fused")(X.bfloat16())
 
 
 def test_first_use_draws_nothing_calls_no_hook_and_works_in_inference_mode():

@@ -28,14 +28,14 @@ def _fused() -> ModuleType:
 
 
 def run(
-    engine: Engine, cell: Cell, x: Tensor, state: State, lengths: Tensor | None
+    engine: Engine, cell: Cell, x: Tensor, state: State, lengths: Tensor | None, outputs: bool = True
 ) -> tuple[Tensor, State, str]:
-    """The output, the last state, and the engine that computed them."""
+    """The output, the last state, and the engine that computed them. Without `outputs`, ignore the first."""
     name, refusal = type(cell).__name__, None
     # A single step, as in sampling, has no loop to fuse and would not repay packing the weights.
     if x.numel() and (engine == "fused" or (engine == "auto" and x.shape[1] > 1)):
         try:
-            if result := _fused().run(cell, x, state, lengths, engine == "fused"):
+            if result := _fused().run(cell, x, state, lengths, engine == "fused", outputs):
                 return result[0], result[1], "fused"
         except Unsupported as error:
             if engine == "fused":

@@ -16,8 +16,9 @@ def refuse_context(x: Tensor, state: Sequence[Tensor]) -> None:
         raise Unsupported("a kernel cannot run under torch.func, forward-mode gradients or a tracer")
     for tensor in (x, *state):
         what = "the input" if tensor is x else "a part of the state"
-        if tensor.dtype != torch.float32:
-            raise Unsupported(f"kernels compute in float32, and {what} is {tensor.dtype}")
+        if tensor.dtype != x.dtype or x.dtype not in (torch.float32, torch.float64)[: 1 + x.is_cpu]:
+            kinds = "float32 or float64" if x.is_cpu else "float32"
+            raise Unsupported(f"kernels compute in {kinds} throughout, and {what} is {tensor.dtype}")
         if tensor.device != x.device:
             raise Unsupported(f"the input is on {x.device} and the state on {tensor.device}")
         if not has_memory(tensor):

@@ -15,6 +15,8 @@ from longlag.engine import function, kernels
 from longlag.engine.context import refuse_context
 from longlag.engine.cpu.cost import Cost
 from longlag.engine.graph import Unsupported
+from longlag.engine.segments import in_segments
+from longlag.engine.tap import Tapped
 from longlag.engine.trace.constants import Constants
 from longlag.engine.trace.noise import Draw, with_noise
 from longlag.engine.trace.reads import Reads
@@ -23,7 +25,7 @@ from longlag.engine.trace.tracer import trace
 from longlag.engine.verify import verify
 
 # A cell goes back and forth between a few settings, such as training and evaluation.
-_MOST_VERSIONS = 8
+_MOST_VERSIONS = 16
 
 
 @dataclass
@@ -37,9 +39,11 @@ class Fused:
     by_batch: dict[int, str | None] = field(default_factory=dict)
     """The batch sizes at which the kernel was compared with the eager loop, with any refusal."""
 
-    def run(self, sources: Sequence[Tensor], x: Tensor, state: State, lengths: Tensor | None) -> Any:
+    def run(
+        self, sources: Sequence[Tensor], x: Tensor, state: State, lengths: Tensor | None, outputs: bool = True
+    ) -> Any:
         x = with_noise(x, lengths, self.draws) if self.draws else x
-        return function.run(self.kernel, sources, x, state, lengths)
+        return function.run(in_segments(self.kernel, x, outputs), sources, x, state, lengths)
 
 
 @dataclass
@@ -57,11 +61,12 @@ _lock = threading.RLock()
 
 @torch.compiler.disable
 def run(
-    cell: Cell, x: Tensor, state: State, lengths: Tensor | None, always: bool
+    cell: Cell, x: Tensor, state: State, lengths: Tensor | None, always: bool, outputs: bool
 ) -> tuple[Tensor, State] | None:
     """The fused layer's output and last state. Under autocast it computes in float32.
 
-    Without `always`, the result is None where the eager loop would be faster.
+    Without `always`, the result is None where the eager loop would be faster. Without `outputs`, the
+    output may be empty.
     """
     autocast = torch.is_autocast_enabled(x.device.type)
     with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
@@ -75,10 +80,10 @@ def run(
             "is_inference_mode_enabled": torch.is_inference_mode_enabled(),
         }
         for question, answer in modes.items():
-            if answer and question in _records[id(cell)].reads.calls:
+            if answer and question in _record_of(cell).reads.calls:
                 raise Unsupported(f"its step calls torch.{question}")
         if always or x.is_cuda or fused.cost.repays(*x.shape[:2], torch.is_grad_enabled()):
-            return fused.run(sources, x, state, lengths)
+            return fused.run(sources, x, state, lengths, outputs)
         return None
 
 
@@ -91,12 +96,9 @@ def fused_for(cell: Cell, x: Tensor, state: State) -> tuple[Fused, list[Tensor]]
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
     ]
-    setting += [part.shape[1:] for part in state]
+    setting += [x.dtype, *(part.shape[1:] for part in state)]
     with _lock:
-        if id(cell) not in _records:
-            _records[id(cell)] = _Record()
-            weakref.finalize(cell, _records.pop, id(cell), None)
-        record = _records[id(cell)]
+        record = _record_of(cell)
         if (found := _find(cell, record, setting)) is None:
             version = _build(cell, record.reads, x, state)
             record.versions[_MOST_VERSIONS - 1 :] = []
@@ -110,6 +112,15 @@ def fused_for(cell: Cell, x: Tensor, state: State) -> tuple[Fused, list[Tensor]]
     if refusal := fused.by_batch[len(x)]:
         raise Unsupported(refusal)
     return fused, sources
+
+
+def _record_of(cell: Cell) -> _Record:
+    # The probe makes a new copy of a cell each time, and tracing it would take longer than probing.
+    owner = type(cell.cell) if isinstance(cell, Tapped) else cell
+    if id(owner) not in _records:
+        _records[id(owner)] = _Record()
+        weakref.finalize(owner, _records.pop, id(owner), None)
+    return _records[id(owner)]
 
 
 def _find(cell: Cell, record: _Record, setting: list[Any]) -> tuple[Fused, list[Tensor], list[Tensor]] | None:
@@ -129,7 +140,7 @@ def _find(cell: Cell, record: _Record, setting: list[Any]) -> tuple[Fused, list[
 def _build(cell: Cell, reads: Reads, x: Tensor, state: State) -> Fused | str:
     try:
         with _plain_autograd():
-            traced = trace(cell, [part.shape[1:] for part in state], x.device, reads)
+            traced = trace(cell, [part.shape[1:] for part in state], x.device, reads, x.dtype)
             kernel = kernels.kernel_of(traced.step, x.device)
             return Fused(kernel, traced.constants, traced.draws, Cost.of(traced.step))
     except Unsupported as error:

@@ -83,6 +83,7 @@ class Step:
     """Which of the constants need a gradient."""
     differentiable: bool
     """Whether it was traced with gradients on."""
+    float_bytes: int
 
     @property
     def roots(self) -> list[Node]:

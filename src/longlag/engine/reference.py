@@ -8,9 +8,11 @@ from torch import Tensor
 
 from longlag.engine import eager
 from longlag.engine.graph import REDUCTIONS, Node, Step, ancestors
+from longlag.engine.tap import tap
 
 _SPECIAL: dict[str, Callable[..., Tensor]] = {
     "stop": torch.detach,
+    "tap": tap,
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
 }
 

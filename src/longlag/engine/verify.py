@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from longlag.cell import Cell, State
 from longlag.engine import eager
 from longlag.engine.graph import Unsupported
+from longlag.engine.tap import Tapped
 from longlag.nested import map_only
 
 Loop = Callable[[Sequence[Tensor], Tensor, State, Tensor | None], tuple[Tensor, State]]
@@ -71,17 +72,26 @@ def _results(
     if torch.is_grad_enabled():
         loss = sum(((output * (noise(*output.shape[1:]) - 0.5)).sum() for output in outputs), 0 * x.sum())
         weights = [tensor for tensor in stand_ins if tensor.requires_grad]
-        gradients = torch.autograd.grad(loss, [x, *state, *weights], materialize_grads=True)
-        groups.append(list(gradients))
+        d_x, *others = torch.autograd.grad(loss, [x, *state, *weights], materialize_grads=True)
+        # A probe's meters hold squares, whose size says nothing about the other gradients'.
+        own = cell.cell.input_size if isinstance(cell, Tapped) else cell.input_size
+        groups += [[d_x[..., :own], *others], *([meter] for meter in d_x[..., own:].unbind(2))]
     return groups
 
 
 def _agree(got: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Tensor]], tolerance: float) -> bool:
     for ours, theirs in zip(got, expected, strict=True):
-        scales = [float(b.detach().abs().nan_to_num(0, 0).max()) if b.numel() else 0.0 for b in theirs]
+        scales = [_largest(b) for b in theirs]
+        sizes = torch.stack(scales)
+        # A gradient that is zero in exact arithmetic has the rounding error of the others.
+        floor = 1e-1 * sizes[sizes > 0].median().nan_to_num(0)
         for a, b, scale in zip(ours, theirs, scales, strict=True):
-            # A gradient that is zero in exact arithmetic has the rounding error of the others.
-            allowed = tolerance * (scale + 1e-2 * max(scales)) + 1e-30
-            if not torch.allclose(a, b, rtol=0, atol=allowed, equal_nan=True):
+            close = ((a - b).abs() <= tolerance * (scale + floor)) | (a == b) | (a.isnan() & b.isnan())
+            if not close.all():
                 return False
     return True
+
+
+def _largest(tensor: Tensor) -> Tensor:
+    sizes = tensor.detach().abs().nan_to_num(0, 0).double()
+    return sizes.amax() if sizes.numel() else sizes.new_zeros(())

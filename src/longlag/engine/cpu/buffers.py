@@ -16,14 +16,14 @@ _free: deque[NDArray[np.float32]] = deque(maxlen=_MOST_BUFFERS)
 _lock = threading.RLock()  # a buffer can be released by the collector while another is taken
 
 
-def empty(*shape: int) -> Tensor:
-    """An uninitialised float32 tensor. Its memory comes back when nothing refers to it any more."""
-    size = math.prod(shape)
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """An uninitialised tensor of the dtype of `like`. Its memory comes back when nothing refers to it."""
+    size = math.prod(shape) * like.element_size() // 4
     if size < _SMALLEST:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
+        return like.new_empty(shape)
     buffer = _take(size + 16)
     start = -buffer.ctypes.data // 4 % 16
-    view = buffer[start : start + size].reshape(shape)
+    view = buffer[start : start + size].view(f"f{like.element_size()}").reshape(shape)
     weakref.finalize(view, _release, buffer).atexit = False
     return torch.from_numpy(view)
 

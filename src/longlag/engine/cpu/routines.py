@@ -1,17 +1,122 @@
-"""The compiled routines that all kernels share: matrix products, and moving floats by a table."""
+"""The compiled routines that all kernels share: matrix products, and moving floats by a table.
+
+A product's columns can be shared out among a team of threads. Its leader posts the arguments on a board and
+marks a part as open for each helper. It does its own part, then any that is still open, and waits only for
+those that a helper has begun. So a helper without a core delays nothing, and who does a part changes no bit.
+"""
 
 from typing import NamedTuple
 
 from longlag.engine.cpu.codegen.target import TILE_ROWS, panel_vectors, target
-from longlag.engine.cpu.codegen.threads import take_share
+from longlag.engine.cpu.codegen.threads import peek, publish, swap_if, take_share, wait
 from longlag.engine.cpu.codegen.tiles import panel
-from longlag.engine.cpu.codegen.vector import LANES, entry, load, store
+from longlag.engine.cpu.codegen.vector import LANES, entry, load, set_words, store, word
 
 TILE_VECTORS = target().tile_vectors
 GATHER_CHUNK = 1 << 15
+# A board starts with the team's size, whether it is dismissed, and the arguments. Each member has a line.
+BOARD_HEAD, BOARD_LINE = 64, 32
+_DISMISSED, _ARGUMENTS = 2, 4
+_DONE, _OPEN, _BEGUN = 0, 1, 2
+# A product with fewer multiply-adds of vectors than this is over before a helper has heard of it.
+_WORTH_SHARING = 2048
+
+
+def _product(
+    part: int,
+    parts: int,
+    rows: int,
+    a: int,
+    a_row: int,
+    a_step: int,
+    depth: int,
+    b: int,
+    b_row: int,
+    c: int,
+    c_row: int,
+    vectors: int,
+    add: int,
+    ahead: int,
+    ahead_step: int,
+) -> None:
+    """One part of the panels of c = a @ b, or +=. A row distance of 0 says that b, or c, is packed in panels.
+
+    The memory bus would be idle, so it fetches from `ahead` on: the next step's tape, or else b's next panel.
+    """
+    tiles, panels = (rows + TILE_ROWS - 1) // TILE_ROWS, (vectors + TILE_VECTORS - 1) // TILE_VECTORS
+    for index in range((part + 1) * panels // parts):
+        width = panel_vectors(vectors, TILE_VECTORS)
+        floats = width * LANES
+        following = b + (floats if b_row else depth * floats)
+        step = ahead_step if ahead_step or b_row else min(16, floats // tiles + 1)
+        if not ahead_step:
+            ahead = following
+        if index >= part * panels // parts:
+            b_step, c_step = b_row if b_row else floats, c_row if c_row else floats
+            panel(width, rows, a, a_row, a_step, b, b_step, c, c_step, depth, add, ahead, step)
+        b, c = following, c + (floats if c_row else rows * floats)
+        vectors, ahead = vectors - width, ahead + tiles * depth * step
+
+
+def _do_part(board: int, part: int) -> None:
+    """Do a part of the posted product, unless another thread has begun it."""
+    line, posted = board + BOARD_HEAD + part * BOARD_LINE, board + _ARGUMENTS
+    if peek(line) == _OPEN and swap_if(line, _OPEN, _BEGUN):
+        _product(
+            part, word(board, 0), word(posted, 0), word(posted, 1), word(posted, 2), word(posted, 3),
+            word(posted, 4), word(posted, 5), word(posted, 6), word(posted, 7), word(posted, 8),
+            word(posted, 9), word(posted, 10), 0, 0,
+        )  # fmt: skip
+        publish(line, _DONE)
+
+
+def _lead(
+    board: int,
+    rows: int,
+    a: int,
+    a_row: int,
+    a_step: int,
+    depth: int,
+    b: int,
+    b_row: int,
+    c: int,
+    c_row: int,
+    vectors: int,
+    add: int,
+    ahead: int,
+    ahead_step: int,
+) -> None:
+    if not board or max(rows, TILE_ROWS) * depth * vectors < TILE_ROWS * _WORTH_SHARING:
+        _product(0, 1, rows, a, a_row, a_step, depth, b, b_row, c, c_row, vectors, add, ahead, ahead_step)
+    else:
+        members = word(board, 0)
+        set_words(board + _ARGUMENTS, 0, rows, a, a_row, a_step, depth, b, b_row, c, c_row, vectors, add)
+        for part in range(members):
+            publish(board + BOARD_HEAD + part * BOARD_LINE, _OPEN)
+        for part in range(members):
+            _do_part(board, part)
+        for part in range(members):
+            turn = 0
+            while peek(board + BOARD_HEAD + part * BOARD_LINE) != _DONE:
+                wait(turn)
+                turn += 1
+
+
+def help_out(board: int, part: int) -> None:
+    """Do this part of each product that is posted, until the team is dismissed."""
+    turn = 0
+    while not peek(board + _DISMISSED):
+        _do_part(board, part)
+        wait(turn)
+        turn += 1
+
+
+def dismiss(board: int) -> None:
+    publish(board + _DISMISSED, 1)
 
 
 def multiply(
+    board: int,
     rows: int,
     a: int,
     a_row: int,
@@ -24,27 +129,15 @@ def multiply(
     ahead: int,
     ahead_step: int,
 ) -> None:
-    """c = a @ b, or +=, where b is packed panel after panel.
-
-    The memory bus would be idle, so it fetches from `ahead` on: the next step's tape, or else b's next panel.
-    """
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    while vectors > 0:
-        width = panel_vectors(vectors, TILE_VECTORS)
-        following = b + depth * width * LANES
-        if not ahead_step:
-            ahead = following
-        step = ahead_step if ahead_step else min(16, width * LANES // tiles + 1)
-        panel(width, rows, a, a_row, 1, b, width * LANES, c, c_row, depth, add, ahead, step)
-        b, c, vectors, ahead = following, c + width * LANES, vectors - width, ahead + tiles * depth * step
+    """c = a @ b, or +=, where b is packed panel after panel. `board` is 0 for a thread without a team."""
+    _lead(board, rows, a, a_row, 1, depth, b, 0, c, c_row, vectors, add, ahead, ahead_step)
 
 
-def accumulate(rows: int, a: int, a_row: int, height: int, b: int, b_row: int, c: int, vectors: int) -> None:
+def accumulate(
+    board: int, rows: int, a: int, a_row: int, height: int, b: int, b_row: int, c: int, vectors: int
+) -> None:
     """c += a.T @ b, where c is packed panel after panel."""
-    while vectors > 0:
-        width = panel_vectors(vectors, TILE_VECTORS)
-        panel(width, height, a, 1, a_row, b, b_row, c, width * LANES, rows, 1, c, 0)
-        b, c, vectors = b + width * LANES, c + height * width * LANES, vectors - width
+    _lead(board, height, a, 1, a_row, rows, b, b_row, c, 0, vectors, 1, 0, 0)
 
 
 class Gather(NamedTuple):
@@ -71,4 +164,4 @@ def gather(job: Gather) -> None:
         start = take_share(job) * GATHER_CHUNK
 
 
-ROUTINES = [multiply, accumulate, gather]
+ROUTINES = [multiply, accumulate, help_out, dismiss, gather]

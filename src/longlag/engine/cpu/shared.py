@@ -1,5 +1,7 @@
 """Python's way to the routines that all kernels share."""
 
+from array import array
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
 from longlag.engine.cpu.routines import GATHER_CHUNK, Gather
 
+# For floats of each size, the relative error over a few steps that is beyond rounding.
+TOLERANCES = {4: 1e-3, 8: 1e-10}
 # A thread is worth waking for this many multiply-adds.
 _WORK_PER_THREAD = 1 << 20
 
@@ -17,18 +21,23 @@ def shares_for(x: Tensor, work: int) -> int:
     return max(1, min(torch.get_num_threads(), batch, batch * time * work // _WORK_PER_THREAD))
 
 
-def shared_routine(name: str) -> int:
-    return native.routine(name, "from longlag.engine.cpu.routines import ROUTINES")
+def shared_routine(name: str, like: Tensor) -> int:
+    return native.routine(name, "from longlag.engine.cpu.routines import ROUTINES", like.element_size())
 
 
 def gather(sources: Tensor, index: Tensor) -> Tensor:
     """`sources.sum(0)[index]` in one pass, on all threads. torch would use one."""
     (size,) = index.shape
-    out = buffers.empty(size)
-    job = Gather(0, address(out), address(sources), address(index), size, *sources.shape)
-    native.run(shared_routine("gather"), job, -(-size // GATHER_CHUNK))
+    out = buffers.empty(sources, size)
+    job = Gather(0, *(address(part, sources) for part in (out, sources, index)), size, *sources.shape)
+    native.run(shared_routine("gather", sources), job, -(-size // GATHER_CHUNK))
     return out
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr() // 4
+def address(memory: Tensor | array | None, like: Tensor) -> int:
+    """As a kernel for the dtype of `like` counts it."""
+    if memory is None:
+        return 0
+    return (
+        memory.buffer_info()[0] if isinstance(memory, array) else memory.data_ptr()
+    ) // like.element_size()

@@ -57,8 +57,17 @@ def _logaddexp(a: Node, b: Node) -> Node:
     return apply("maximum", a, b) + apply("where", apply("eq", a, b), math.log(2), rest)
 
 
-# Their formulas have branches, whose derivatives would differ from torch's at ties and at infinities.
-_FORMULAS: dict[str, Callable[..., Node]] = {"lerp": _lerp, "logaddexp": _logaddexp}
+# The derivatives of these formulas would differ from those of the operations, as at ties and at infinities.
+_FORMULAS: dict[str, Callable[..., Node]] = {
+    "lerp": _lerp,
+    "logaddexp": _logaddexp,
+    "tap": lambda value, *_: value,
+}
+
+
+def untapped(node: Node) -> list[Node]:
+    """The node, and those behind its taps, which have the same value."""
+    return [node, *untapped(node.args[0])] if node.op == "tap" else [node]
 
 
 def expand(roots: Sequence[Node]) -> list[Node]:

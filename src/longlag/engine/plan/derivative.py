@@ -25,6 +25,11 @@ def _pow(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     )
 
 
+def _tap(g: Node, y: Node, a: Node, meter: Node, scale: Node) -> tuple[Node, Node, None]:
+    scaled = g * scale
+    return g, scaled * scaled, None
+
+
 def _gather(g: Node, y: Node, *args: Node) -> list[Node | None]:
     tables = dict(sources(y))
     return [scatter(arg.shape, [(g, tables[arg])]) if arg in tables else None for arg in args]
@@ -53,6 +58,7 @@ _RULES: dict[str, Rule] = {
     "where": lambda g, y, c, a, b: (None, apply("where", c, g, 0), _unless(c, g)),
     "lerp": lambda g, y, a, b, w: (g * (1 - w), g * w, g * (b - a)),
     "logaddexp": lambda g, y, a, b: (g * apply("sigmoid", a - b), g * apply("sigmoid", b - a)),
+    "tap": _tap,
     "maximum": _maximum,
     "pow": _pow,
     "gather": _gather,

@@ -26,7 +26,7 @@ REARRANGEMENTS = (
 _PRIMITIVES = (
     *("abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "neg", "sigmoid", "sin", "sqrt", "tanh"),
     *("add", "div", "eq", "le", "lt", "fmod", "maximum", "mul", "pow", "sub", "where"),
-    *("lerp", "logaddexp"),
+    *("lerp", "logaddexp", "tap"),
 )
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
     **{name: partial(apply, name) for name in _PRIMITIVES},

@@ -68,6 +68,8 @@ class ConstantRecorder:
     """Follows the operations of a trace that no sample's data reaches."""
 
     tensors: list[Tensor]
+    like: Tensor
+    """Of the dtype and the device that the kernel computes in."""
     _calls: list[_Call] = field(default_factory=list)
     _fixed: dict[int, Tensor] = field(default_factory=dict)
     _assumed: dict[int, Tensor] = field(default_factory=dict)
@@ -132,14 +134,14 @@ class ConstantRecorder:
             self._numbers.append(value)
         return torch.tensor(-1 - self._numbers.index(value))
 
-    def finish(self, device: torch.device) -> tuple[Constants, NDArray[np.bool_]]:
+    def finish(self) -> tuple[Constants, NDArray[np.bool_]]:
         """The recipe for the vector, and which of its entries need a gradient."""
         needed, calls = {*self._sources, *self._assumed}, list[_Call]()
         for call in reversed(self._calls):
             if needed.intersection(call.results) or call.op._schema.is_mutable:
                 needed.update(call.reads())
                 calls.insert(0, call)
-        numbers = torch.tensor(self._numbers[::-1], dtype=torch.float32, device=device)
+        numbers = self.like.new_tensor(self._numbers[::-1])
         constants = Constants(calls, self._fixed, list(self._sources), numbers, self._assumed)
         sources = constants.sources(self.tensors) or []
         needs = [source.requires_grad and torch.is_grad_enabled() for source in sources]
@@ -166,8 +168,10 @@ class ConstantRecorder:
         slot = self._same_as.get(slot, slot)
         if slot not in self._sources:
             value = self._values[slot]
-            if value.is_complex() or (value.dim() and value.dtype == torch.float64):
-                raise Unsupported(f"it uses a {value.dtype} constant, and kernels compute in float32")
+            if value.is_complex() or (
+                value.dim() and value.is_floating_point() and value.itemsize > self.like.itemsize
+            ):
+                raise Unsupported(f"it uses a {value.dtype} constant, and the state is {self.like.dtype}")
             start = sum(source.numel() for source in self._sources.values())
             numbered = torch.arange(start, start + value.numel(), dtype=torch.int32).view(value.shape)
             self._sources[slot] = torch.empty_like(value, dtype=torch.int32, device="cpu").copy_(numbered)

@@ -88,14 +88,15 @@ class Lowering(TorchDispatchMode):
             return self._in_place(func, args, kwargs)
         result = func(*args, **kwargs)
         first, *extras = leaves(result)
-        if first.dtype not in (torch.float32, torch.bool):
-            raise Unsupported(f"it gives {first.dtype}, and kernels compute in float32")
+        if first.dtype not in (self._constants.like.dtype, torch.float32, torch.bool):
+            raise Unsupported(f"it gives {first.dtype}, and the state is {self._constants.like.dtype}")
         if name in REARRANGEMENTS:
             self._rearrange(func, args, kwargs, result)
         else:
             self._extras.update((id(extra), extra) for extra in extras)
             labels.store(first, self._compute(name, args, kwargs, first))
-        for tensor in leaves(result) if self._stopped() else ():
+        # A tap has a gradient of its own, so torch runs it without gradients.
+        for tensor in leaves(result) if self._stopped() and name != "tap" else ():
             if tensor in labels:
                 labels[tensor] = labels.elementwise(ELEMENTWISE["detach"], [tensor], tensor.shape)
         return result

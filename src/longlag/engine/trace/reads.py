@@ -13,7 +13,7 @@ from typing import Any
 _LIBRARIES = frozenset(
     {"torch", "numpy", "builtins", "math", "cmath", "abc", "collections", "contextlib", "copy", "copyreg"}
     | {"dataclasses", "decimal", "enum", "fractions", "functools", "inspect", "itertools", "logging"}
-    | {"numbers", "operator", "re", "typing", "warnings", "weakref"}
+    | {"numbers", "operator", "re", "types", "typing", "warnings", "weakref"}
 )
 # Compiled functions of these modules compute from their arguments alone, but for the few built-ins below.
 _PURE = _LIBRARIES | {"array", "bisect", "heapq", "sre", "struct"}
@@ -65,6 +65,8 @@ def impure(function: Any) -> str | None:
     # A method that a user's class inherits belongs to the compiled class that defines it.
     kind = next((base for base in reversed(kind.__mro__) if function.__name__ in vars(base)), kind)
     module = function.__module__ or kind.__module__
+    if function is sys.intern:
+        return None
     if module == "builtins":
         return function.__name__ if function.__name__ in _IMPURE_BUILTINS else None
     module = module.partition(".")[0].lstrip("_")

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import copy
+import copyreg
 import functools
 import logging
 import operator
@@ -32,8 +33,19 @@ _GLOBAL_HOOKS = [
 _UNNAMED_FACTS = 1000
 
 
+_BY_IDENTITY = logging.Logger | np.dtype | types.GetSetDescriptorType | types.ClassMethodDescriptorType
+
+
 class _Unseen(Exception):
     """A value whose state cannot be compared with what it was."""
+
+
+class _Identity:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
 
 
 class Snapshot:
@@ -45,9 +57,9 @@ class Snapshot:
 
     def __init__(self, root: Any, reads: Reads, undoable: bool = False) -> None:
         self._reads, self._undoable = reads, undoable
-        # A walk that comes upon an attribute to ignore starts again without it.
+        # A walk that learns a name, or an attribute to ignore, starts again.
         count = -1
-        while count < (count := len(reads.ignored)):
+        while count < (count := len(reads.ignored) + len(reads.names)):
             self.tensors: list[Tensor] = []
             self.facts: list[Any] = []
             # Hooks that cannot be found, under a torch that has renamed them, count as present.
@@ -200,7 +212,7 @@ class Snapshot:
             self._visit(value())
         elif isinstance(value, types.MappingProxyType):
             self._visit_items(value.items())
-        elif isinstance(value, logging.Logger | np.dtype) or _is_operator(value):
+        elif isinstance(value, _BY_IDENTITY) or _is_operator(value):
             self.facts.append(value)
         elif isinstance(value, Iterator):
             raise _Unseen(f"an iterator, {type(value).__name__}")
@@ -210,12 +222,17 @@ class Snapshot:
     def _visit_pickled(self, value: Any) -> None:
         kind = type(value)
         try:
-            reduced = value.__reduce_ex__(4)
+            reduced = (
+                copyreg.dispatch_table[kind](value)
+                if kind in copyreg.dispatch_table
+                else value.__reduce_ex__(4)
+            )
         except Exception as error:  # an object may refuse pickle in any way
             raise _Unseen(f"a {kind.__qualname__}") from error
-        if isinstance(reduced, str):  # the name of a global
-            self.facts.append(reduced)
-            return
+        if isinstance(reduced, str):
+            # Pickle knows it by name, and two objects can have one name.
+            self.facts.append(_Identity(value))
+            reduced = kind, ()
         if isinstance(value, operator.attrgetter | operator.methodcaller):
             self._reads.names.add("attrgetter")
         _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]

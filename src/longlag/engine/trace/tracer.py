@@ -24,7 +24,7 @@ from longlag.engine.trace.noise import Draw
 from longlag.engine.trace.reads import Reads, names_in, watching
 from longlag.engine.trace.snapshot import Snapshot
 
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__))
 
 
 @dataclass(frozen=True)
@@ -34,23 +34,28 @@ class Trace:
     draws: list[Draw]
 
 
-def trace(cell: Cell, shapes: Sequence[torch.Size], device: torch.device, reads: Reads) -> Trace:
+def trace(
+    cell: Cell,
+    shapes: Sequence[torch.Size],
+    device: torch.device,
+    reads: Reads,
+    dtype: torch.dtype = torch.float32,
+) -> Trace:
     """Trace a cell whose states have the given shapes for each sample. The cell is left as it was."""
-    # The first walk collects the names in the cell's code, which decide what the second may ignore.
-    Snapshot(cell, reads, undoable=True)
+    like = torch.empty(0, dtype=dtype, device=device)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         # A run shows which globals the step reads. A tensor among them is known only to the next run.
         while True:
             known = _frozen(reads)
             try:
-                first, tensors = _trace(cell, reads, shapes, device, batch=2)
+                first, tensors = _trace(cell, reads, shapes, like, batch=2)
             except Unsupported:
                 if len(Snapshot(cell, reads).tensors) == len(Snapshot(cell, known).tensors):
                     raise
             else:
                 if list(map(id, tensors)) == list(map(id, Snapshot(cell, reads).tensors)):
                     break
-        second, _ = _trace(cell, reads, shapes, device, batch=3)
+        second, _ = _trace(cell, reads, shapes, like, batch=3)
     if _values(first, tensors) != _values(second, tensors):
         raise Unsupported("its step depends on the batch size, or differs from call to call")
     return first
@@ -59,7 +64,9 @@ def trace(cell: Cell, shapes: Sequence[torch.Size], device: torch.device, reads:
 def digest(step: Step, constants: Callable[[Any], Any] = lambda indices: indices) -> bytes:
     """Equal for steps that compute the same from the same places in their vectors of constants."""
     number = {node: index for index, node in enumerate(ancestors(step.roots))}
-    found = hashlib.sha256(repr([step.input.shape, step.state_shapes, step.differentiable]).encode())
+    found = hashlib.sha256(
+        repr([step.input.shape, step.state_shapes, step.differentiable, step.float_bytes]).encode()
+    )
     for node in number:
         tables = [
             table for table in (node.attr if node.op == "product" else [node.attr]) if table is not None
@@ -126,19 +133,19 @@ def _same(old: Snapshot, root: Any, reads: Reads) -> bool:
 
 
 def _trace(
-    cell: Cell, reads: Reads, shapes: Sequence[torch.Size], device: torch.device, batch: int
+    cell: Cell, reads: Reads, shapes: Sequence[torch.Size], like: Tensor, batch: int
 ) -> tuple[Trace, list[Tensor]]:
     """The trace at one batch size, and the tensors that it reads."""
     before = Snapshot(cell, reads, undoable=True)
     if before.hooked:
         raise Unsupported("it has module hooks, which a kernel would not call at each step")
-    recorder = ConstantRecorder(before.tensors)
+    recorder = ConstantRecorder(before.tensors, like)
     labels = Labels(batch, recorder)
     x = row("input", cell.input_size)
     state = [row("state", math.prod(shape), attr=number) for number, shape in enumerate(shapes)]
     arguments = []
     for leaf, shape in zip([x, *state], [x.shape, *shapes], strict=True):
-        tensor = torch.full((batch, *shape), 0.5, dtype=torch.float32, device=device, requires_grad=True)
+        tensor = like.new_full((batch, *shape), 0.5, requires_grad=True)
         labels.store(tensor, labels.label([leaf], labels.batch_first(tensor.shape)))
         arguments.append(tensor)
     lowering = Lowering(labels, recorder, arguments)
@@ -148,14 +155,23 @@ def _trace(
     except Exception as error:
         raise _located(error) from error
     _refuse_custom_gradients([y, *new_state])
-    if any(result.dtype != torch.float32 for result in (y, *new_state)):
-        raise Unsupported("its output or state is not float32")
+    if any(result.dtype != like.dtype for result in (y, *new_state)):
+        raise Unsupported(f"its output or state is not {like.dtype}")
     roots = [labels.node(result, labels.batch_first(result.shape)) for result in (y, *new_state)]
     if lowering.draws:
         x, roots = _with_noise(x, roots, sum(draw.width for draw in lowering.draws))
     output, *new_nodes = merge_equal(roots)
-    constants, trainable = recorder.finish(device)
-    step = Step(x, state, output, new_nodes, [tuple(s) for s in shapes], trainable, torch.is_grad_enabled())
+    constants, trainable = recorder.finish()
+    step = Step(
+        x,
+        state,
+        output,
+        new_nodes,
+        [tuple(s) for s in shapes],
+        trainable,
+        torch.is_grad_enabled(),
+        like.element_size(),
+    )
     return Trace(step, constants, lowering.draws), before.tensors
 
 
@@ -185,7 +201,8 @@ def _refuse_custom_gradients(results: Sequence[Tensor]) -> None:
     pending: list[Any] = [result.grad_fn for result in results]
     while pending:
         function = pending.pop()
-        if isinstance(function, torch.autograd.function.BackwardCFunction):
+        own_gradient = isinstance(function, torch.autograd.function.BackwardCFunction)
+        if own_gradient and not function.name().startswith("GeneratedBackwardFor_longlag_"):
             raise Unsupported(
                 f"it uses an autograd.Function with its own gradient, {type(function).__name__}"
             )

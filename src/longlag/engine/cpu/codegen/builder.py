@@ -7,10 +7,18 @@ from typing import Any
 
 from llvmlite import ir
 
-FLOAT, INT, WORD = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOAT, DOUBLE, INT, WORD = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 
 
 class Builder(ir.IRBuilder):
+    def __init__(self, block: Any, float_bytes: int) -> None:
+        super().__init__(block)
+        self.float_bytes = float_bytes
+        self.real = FLOAT if float_bytes == 4 else DOUBLE
+
+    def bytes(self, floats: Any) -> Any:
+        return self.shl(self.word(floats), WORD(self.float_bytes.bit_length() - 1))
+
     def word(self, value: Any) -> Any:
         """A Python number, a truth value or an integer, as a 64-bit integer."""
         if isinstance(value, int):
@@ -27,7 +35,7 @@ class Builder(ir.IRBuilder):
         while getattr(address, "opname", None) == "add":
             address, offset = address.operands
             offsets.append(offset)
-        place = self.inttoptr(self.shl(address, WORD(2)), FLOAT.as_pointer())
+        place = self.inttoptr(self.bytes(address), self.real.as_pointer())
         for offset in reversed(offsets):
             place = self.gep(place, [offset])
         return self.bitcast(place, kind.as_pointer())

@@ -27,9 +27,9 @@ def _machine() -> Any:
     )
 
 
-def _compile(source: str) -> bytes:
+def _compile(source: str, float_bytes: int) -> bytes:
     """The object code of a module's `ROUTINES`."""
-    machine, module = _machine(), llvm.parse_assembly(str(translate(source)))
+    machine, module = _machine(), llvm.parse_assembly(str(translate(source, float_bytes)))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The source has its vectors and its unrolling already, so little is left to do before code generation.
@@ -46,19 +46,22 @@ def _compile(source: str) -> bytes:
 
 
 @functools.cache
-def _load(source: str) -> Any:
+def _load(source: str, float_bytes: int) -> Any:
     """An LLVM engine that holds a module's `ROUTINES`. It lives as long as the process."""
-    key = f"{target()} {llvmlite.__version__} {cache.source_digest(Path(__file__).parents[1])}\n{source}"
+    code = cache.source_digest(Path(__file__).parents[1])
+    key = f"{target()} {float_bytes} {llvmlite.__version__} {code}\n{source}"
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(cache.cached(key, lambda: _compile(source))))
+    engine.add_object_file(
+        llvm.ObjectFileRef.from_data(cache.cached(key, lambda: _compile(source, float_bytes)))
+    )
     engine.finalize_object()
     return engine
 
 
 @functools.cache
-def routine(name: str, source: str) -> int:
+def routine(name: str, source: str, float_bytes: int) -> int:
     """The address of one of the `ROUTINES` that the source defines or imports."""
-    return int(_load(source).get_function_address(name))
+    return int(_load(source, float_bytes).get_function_address(name))
 
 
 @functools.cache

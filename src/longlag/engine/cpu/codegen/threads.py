@@ -1,4 +1,4 @@
-"""What each thread of a kernel does for itself: it takes its share of the work, and sets its float mode."""
+"""What each thread of a kernel does for itself: it takes its share, sets its float mode, and waits."""
 
 from typing import Any
 
@@ -35,3 +35,30 @@ def set_float_mode(builder: Builder, mode: Any) -> None:
         )
     else:
         builder.external("llvm.aarch64.set.fpcr", ir.VoidType(), [mode])
+
+
+@builtin
+def swap_if(builder: Builder, address: Any, old: int, new: int) -> Any:
+    """Whether this thread was the one that changed an integer from `old` to `new`."""
+    result = builder.cmpxchg(builder.pointer(address, WORD), WORD(old), WORD(new), "acq_rel", "acquire")
+    return builder.extract_value(result, 1)
+
+
+@builtin
+def peek(builder: Builder, address: Any) -> Any:
+    """An integer that another thread writes, and with it all that the thread wrote before."""
+    return builder.load_atomic(builder.pointer(address, WORD), "acquire", 8, typ=WORD)
+
+
+@builtin
+def publish(builder: Builder, address: Any, value: Any) -> None:
+    builder.store_atomic(builder.word(value), builder.pointer(address, WORD), "release", 8)
+
+
+@builtin
+def wait(builder: Builder, turn: Any) -> None:
+    """One turn of a waiting loop. Now and then it hands the core over, in case threads outnumber cores."""
+    with builder.if_then(builder.icmp_signed("==", builder.and_(turn, WORD(63)), WORD(63))):
+        builder.external("sched_yield", INT, [])
+    if _X86:
+        builder.external("llvm.x86.sse2.pause", ir.VoidType(), [])

@@ -31,12 +31,12 @@ _OPERATORS: dict[type, tuple[Any, str]] = {
 _COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
 
 
-def translate(source: str) -> ir.Module:
+def translate(source: str, float_bytes: int) -> ir.Module:
     """A module with the functions that the source lists in `ROUTINES`, and those that they call."""
     namespace: dict[str, Any] = {"__name__": "longlag_kernel"}
     exec(compile(source, "<longlag kernel>", "exec"), namespace)
     module = _Module(
-        {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
+        float_bytes, {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
     )
     for routine in namespace["ROUTINES"]:
         module.function(routine).linkage = ""
@@ -44,8 +44,8 @@ def translate(source: str) -> ir.Module:
 
 
 class _Module:
-    def __init__(self, generated: dict[str, ast.FunctionDef]) -> None:
-        self.module = ir.Module()
+    def __init__(self, float_bytes: int, generated: dict[str, ast.FunctionDef]) -> None:
+        self.module, self.float_bytes = ir.Module(), float_bytes
         self._generated = generated
         self._functions: dict[Any, ir.Function] = {}
 
@@ -69,7 +69,7 @@ class _Function(ast.NodeVisitor):
         self._module, self._function = module, function
         self._globals: Mapping[str, Any] = python.__globals__
         self._annotations = python.__annotations__
-        self._builder = Builder(function.append_basic_block())
+        self._builder = Builder(function.append_basic_block(), module.float_bytes)
         self._slots: dict[tuple[str, int | None], Any] = {}
         self._counts: dict[str, int | None] = {}
         """The length of each variable that is a vector, and None for an integer."""

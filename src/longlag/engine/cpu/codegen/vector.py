@@ -12,19 +12,23 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from longlag.engine.cpu.codegen import simd
-from longlag.engine.cpu.codegen.builder import FLOAT, INT, WORD, Builder, builtin
-from longlag.engine.cpu.codegen.simd import Lanes
+from longlag.engine.cpu.codegen import functions
+from longlag.engine.cpu.codegen.builder import INT, WORD, Builder, builtin
+from longlag.engine.cpu.codegen.lanes import Lanes, fma
 from longlag.engine.cpu.codegen.target import target
 
 LANES = target().lanes
-REGISTER = ir.VectorType(FLOAT, LANES)
 inf, nan = math.inf, math.nan
 
 
 class Vector(NamedTuple):
     registers: list[Any]
     count: int  # type: ignore[assignment]
+
+
+def _register(builder: Builder) -> Any:
+    """float64 has as many lanes as float32, in two real registers, so that all layouts are the same."""
+    return ir.VectorType(builder.real, LANES)
 
 
 def register_counts(count: int) -> list[int]:
@@ -41,25 +45,32 @@ def _inlined(builder: Builder, name: str, function: Callable[..., Lanes]) -> Cal
     """The function on registers. Its instructions are written once, and LLVM copies them to each call."""
     if f"simd.{name}" not in builder.module.globals:
         arity = len(inspect.signature(function).parameters)
-        defined = ir.Function(builder.module, ir.FunctionType(REGISTER, [REGISTER] * arity), f"simd.{name}")
+        defined = ir.Function(
+            builder.module, ir.FunctionType(_register(builder), [_register(builder)] * arity), f"simd.{name}"
+        )
         defined.linkage = "internal"
         defined.attributes.add("alwaysinline")
-        inner = Builder(defined.append_basic_block())
+        inner = Builder(defined.append_basic_block(), builder.float_bytes)
         inner.ret(function(*(Lanes(inner, argument) for argument in defined.args)).value)
     return lambda *registers: builder.call(builder.module.globals[f"simd.{name}"], registers)
 
 
 def _elementwise(name: str, builder: Builder, *vectors: Vector) -> Vector:
-    return each(_inlined(builder, name, simd.FUNCTIONS[name]), *vectors)
+    return each(_inlined(builder, name, functions.FUNCTIONS[name]), *vectors)
 
 
-globals().update({name: builtin(functools.partial(_elementwise, name)) for name in simd.FUNCTIONS})
+globals().update({name: builtin(functools.partial(_elementwise, name)) for name in functions.FUNCTIONS})
 
 
 def _places(builder: Builder, address: Any, count: int) -> list[tuple[Any, int]]:
-    first = builder.pointer(address, FLOAT)
+    first = builder.pointer(address, builder.real)
     return [
-        (builder.bitcast(builder.gep(first, [WORD(index * LANES)]), ir.VectorType(FLOAT, n).as_pointer()), n)
+        (
+            builder.bitcast(
+                builder.gep(first, [WORD(index * LANES)]), ir.VectorType(builder.real, n).as_pointer()
+            ),
+            n,
+        )
         for index, n in enumerate(register_counts(count))
     ]
 
@@ -78,7 +89,7 @@ def load(builder: Builder, address: Any, count: int, stride: int = 1) -> Vector:
     if stride == 1:
         places = _places(builder, address, count)
         return Vector([_padded(builder, builder.load(place, align=4)) for place, _ in places], count)
-    first, loaded = builder.pointer(address, FLOAT), _uniform(REGISTER(None), count)
+    first, loaded = builder.pointer(address, builder.real), _uniform(_register(builder)(None), count)
     for index in range(count):
         number, scalar = index // LANES, builder.load(builder.gep(first, [WORD(index * stride)]))
         loaded.registers[number] = builder.insert_element(
@@ -93,7 +104,7 @@ def store(builder: Builder, address: Any, value: Vector, stride: int = 1) -> Non
         for (place, n), register in zip(_places(builder, address, value.count), value.registers, strict=True):
             builder.store(register if n == LANES else builder.shuffle(register, range(n)), place, align=4)
         return
-    first = builder.pointer(address, FLOAT)
+    first = builder.pointer(address, builder.real)
     for index in range(value.count):
         scalar = builder.extract_element(value.registers[index // LANES], INT(index % LANES))
         builder.store(scalar, builder.gep(first, [WORD(index * stride)]))
@@ -102,17 +113,17 @@ def store(builder: Builder, address: Any, value: Vector, stride: int = 1) -> Non
 @builtin
 def spread(builder: Builder, address: Any, count: int) -> Vector:
     """The float at an address, in every lane."""
-    return _uniform(builder.splat(builder.load(builder.pointer(address, FLOAT)), LANES), count)
+    return _uniform(builder.splat(builder.load(builder.pointer(address, builder.real)), LANES), count)
 
 
 @builtin
 def full(builder: Builder, number: float, count: int) -> Vector:
-    return _uniform(REGISTER(float(number)), count)
+    return _uniform(_register(builder)(float(number)), count)
 
 
 @builtin
 def prefetch(builder: Builder, address: Any) -> None:
-    builder.prefetch(builder.pointer(address, FLOAT))
+    builder.prefetch(builder.pointer(address, builder.real))
 
 
 @builtin
@@ -121,7 +132,9 @@ def skip(builder: Builder, value: Vector, count: Any) -> Vector:
     limit, kept = builder.splat(builder.trunc(builder.word(count), INT), LANES), []
     for number, register in enumerate(value.registers):
         lanes = ir.VectorType(INT, LANES)([INT(number * LANES + lane) for lane in range(LANES)])
-        kept.append(builder.select(builder.icmp_signed("<", lanes, limit), REGISTER(None), register))
+        kept.append(
+            builder.select(builder.icmp_signed("<", lanes, limit), _register(builder)(None), register)
+        )
     return Vector(kept, value.count)
 
 
@@ -138,7 +151,7 @@ class _Reduction(NamedTuple):
             if len(group) == 1:
                 new = self.combine(builder)(total, *group)
             else:
-                new = _inlined(builder, "fma", simd.fma)(*group, total)
+                new = _inlined(builder, "fma", fma)(*group, total)
             lanes = [lane + LANES * (lane >= count) for lane in range(LANES)]
             total = new if count == LANES else builder.shuffle(new, lanes, total)
         return Vector([total], LANES)
@@ -177,7 +190,7 @@ def _rounds() -> list[tuple[list[int], list[int]]]:
 
 
 _SUM = _Reduction(lambda builder: builder.fadd, 0.0)
-_MAX = _Reduction(lambda builder: _inlined(builder, "maximum", simd.maximum), -inf)
+_MAX = _Reduction(lambda builder: _inlined(builder, "maximum", functions.maximum), -inf)
 sum_into, sum_across, row_sum = map(builtin, (_SUM.into, _SUM.across, _SUM.whole))
 max_into, max_across, row_max = map(builtin, (_MAX.into, _MAX.across, _MAX.whole))
 
@@ -185,13 +198,13 @@ max_into, max_across, row_max = map(builtin, (_MAX.into, _MAX.across, _MAX.whole
 @builtin
 def copy(builder: Builder, to: Any, source: Any, count: Any) -> None:
     ends = [builder.pointer(address, ir.IntType(8)) for address in (to, source)]
-    size = builder.shl(builder.word(count), WORD(2))
+    size = builder.bytes(count)
     builder.external("llvm.memmove.p0.p0.i64", ir.VoidType(), [*ends, size, ir.IntType(1)(0)])
 
 
 @builtin
 def clear(builder: Builder, to: Any, count: Any) -> None:
-    place, size = builder.pointer(to, ir.IntType(8)), builder.shl(builder.word(count), WORD(2))
+    place, size = builder.pointer(to, ir.IntType(8)), builder.bytes(count)
     builder.external("llvm.memset.p0.i64", ir.VoidType(), [place, ir.IntType(8)(0), size, ir.IntType(1)(0)])
 
 
@@ -202,8 +215,11 @@ def word(builder: Builder, table: Any, index: Any) -> Any:
 
 
 @builtin
-def set_word(builder: Builder, table: Any, index: Any, value: Any) -> None:
-    builder.store(builder.word(value), builder.gep(builder.pointer(table, WORD), [builder.word(index)]))
+def set_words(builder: Builder, table: Any, first: Any, *values: Any) -> None:
+    """Write entries of such a table, from the index `first` on."""
+    start = builder.gep(builder.pointer(table, WORD), [builder.word(first)])
+    for index, value in enumerate(values):
+        builder.store(builder.word(value), builder.gep(start, [WORD(index)]))
 
 
 @builtin

@@ -8,29 +8,32 @@ from torch import Tensor
 
 from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
+from longlag.engine.cpu.routines import BOARD_HEAD, BOARD_LINE
 from longlag.engine.cpu.rows.job import Job
 from longlag.engine.cpu.rows.program import Program
-from longlag.engine.cpu.shared import address, gather, shared_routine, shares_for
+from longlag.engine.cpu.shared import TOLERANCES, address, gather, shared_routine, shares_for
 from longlag.engine.graph import Step
 from longlag.engine.plan.rows.plan import make_plan
 from longlag.engine.weights import Unpacker
 
 # Weights of this many floats stay in a core's second-level cache.
 _CACHED_WEIGHTS = 1 << 16
+# From this many on they come from further away at every step, and a thread that read them all for fewer than
+# this many samples would mostly wait. Then threads take columns of the products, and not samples.
+_STREAMED_WEIGHTS, _ROWS_PER_READ = 1 << 19, 12
 _KEPT_ROWS = 96
 
 
 class RowKernel:
-    tolerance = 1e-3
-
     def __init__(self, step: Step) -> None:
-        self.step = step
+        self.step, self.tolerance = step, TOLERANCES[step.float_bytes]
         self.plan = plan = make_plan(step)
         self._program = program = Program(plan)
         self._source = str(program.source)
         self._order = program.packer.order(len(plan.trainable), torch.device("cpu"))
         self._tables = program.tables.tensor()
         self._unpack = Unpacker(plan.trainable, program.sum_places, torch.device("cpu"))
+        self.kept_bytes = program.tape_width * step.float_bytes
         # Small blocks keep a step's rows in cache; large ones read large weights less often.
         self._block = 16 if self._order.shape[0] <= 2 * _CACHED_WEIGHTS else 64
 
@@ -45,15 +48,17 @@ class RowKernel:
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         batch, time, _ = x.shape
         shares = shares_for(x, self._order.shape[0] + 64 * self._program.tape_width)
+        if self._order.shape[0] >= _STREAMED_WEIGHTS:
+            shares = min(shares, max(1, batch // _ROWS_PER_READ))
         each = -(-batch // shares)
         records = each * (time + 1) if keep else 3 * min(each, self._block)
-        tape = buffers.empty(shares, records * self._program.tape_width)
+        tape = buffers.empty(flat, shares, records * self._program.tape_width)
         weights = gather(flat[None], self._order)
         saved = [tape, weights]
         if lengths is not None:
             saved += [lengths.clone(), lengths.argsort(descending=True, stable=True)]
-        y = buffers.empty(batch, time, self.plan.output_width)
-        last = [buffers.empty(*part.shape) for part in state]
+        y = buffers.empty(flat, batch, time, self.plan.output_width)
+        last = [buffers.empty(flat, *part.shape) for part in state]
         self._run("forward", saved, x, y, state, last, keep, None)
         return y, last, saved
 
@@ -61,11 +66,11 @@ class RowKernel:
         self, saved: Sequence[Tensor], d_y: Tensor, d_last: Sequence[Tensor | None], with_input: bool
     ) -> tuple[Tensor | None, list[Tensor], Tensor]:
         plan, (batch, time, _) = self.plan, d_y.shape
-        d_x = buffers.empty(batch, time, plan.input_width) if with_input else None
+        d_x = buffers.empty(d_y, batch, time, plan.input_width) if with_input else None
         if d_x is not None and sum(node.width for _, node in plan.backward.emitted) < plan.input_width:
             d_x.zero_()
-        d_first = [buffers.empty(batch, width) for width in plan.state_widths]
-        sums = buffers.empty(saved[0].shape[0], self._program.sums_size)
+        d_first = [buffers.empty(d_y, batch, width) for width in plan.state_widths]
+        sums = buffers.empty(d_y, saved[0].shape[0], self._program.sums_size)
         self._run("backward", saved, d_y, d_x, d_last, d_first, with_input, sums)
         return d_x, d_first, self._unpack(gather(sums, self._unpack.source))
 
@@ -87,46 +92,60 @@ class RowKernel:
         each = -(-source.shape[0] // shares)
         block = -(-each // -(-each // self._block))
         block = min(self._block, block + -block % 4)
-        rows = block * (16 + program.work_width + 2 * program.carry_width)
+        rows = 16 + block * (16 + program.work_width + 2 * program.carry_width)
         # A product may read a vector past the last kept row.
-        scratch = buffers.empty(shares, rows + (_KEPT_ROWS + 1) * program.kept_width * (sums is not None))
+        scratch = buffers.empty(
+            tape, shares, rows + (_KEPT_ROWS + 1) * program.kept_width * (sums is not None)
+        )
         state_in = [None if part is None else part.contiguous() for part in state_in]
         states = array("q")
         for width, old, new in zip(self.plan.state_widths, state_in, state_out, strict=True):
-            states.extend((width, address(old), address(new)))
+            states.extend((width, address(old, tape), address(new, tape)))
+        members = max(1, min(torch.get_num_threads() // shares, self._order.shape[0] // _CACHED_WEIGHTS))
+        boards = tape.new_zeros(shares, BOARD_HEAD + members * BOARD_LINE) if members > 1 else None
+        if boards is not None:
+            boards.view(torch.int64)[:, 0] = members
         job = Job(
             next_share=0,
             shares=shares,
             block=block,
             batch=source.shape[0],
             time=source.shape[1],
-            lengths=address(lengths),
-            order=address(order),
-            step=native.routine(direction, self._source),
-            outer=native.routine("outer", self._source),
-            multiply=shared_routine("multiply"),
-            accumulate=shared_routine("accumulate"),
-            weights=address(weights),
-            tables=address(self._tables),
+            lengths=address(lengths, tape),
+            order=address(order, tape),
+            step=native.routine(direction, self._source, tape.element_size()),
+            outer=native.routine("outer", self._source, tape.element_size()),
+            multiply=shared_routine("multiply", tape),
+            accumulate=shared_routine("accumulate", tape),
+            help_out=shared_routine("help_out", tape),
+            dismiss=shared_routine("dismiss", tape),
+            boards=address(boards, tape),
+            board_size=0 if boards is None else boards.shape[1],
+            weights=address(weights, tape),
+            tables=address(self._tables, tape),
             flag=flag,
-            source=address(source),
+            source=address(source, tape),
             source_batch=source.stride(0),
             source_time=source.stride(1),
-            result=address(result),
+            result=address(result, tape),
             result_width=0 if result is None else result.shape[2],
             parts=len(state_out),
-            states=states.buffer_info()[0] // 4,
+            states=address(states, tape),
             state_at=self.plan.state_at,
-            tape=address(tape),
+            tape=address(tape, tape),
             tape_share=tape.shape[1],
             tape_width=program.tape_width,
-            scratch=address(scratch),
+            scratch=address(scratch, tape),
             scratch_share=scratch.shape[1],
             work_width=program.work_width,
             carry_width=program.carry_width,
             kept_width=program.kept_width,
             kept_rows=_KEPT_ROWS,
-            sums=address(sums),
+            sums=address(sums, tape),
             sums_share=program.sums_size,
         )
-        native.run(native.routine("run", "from longlag.engine.cpu.rows.loops import ROUTINES"), job, shares)
+        native.run(
+            native.routine("run", "from longlag.engine.cpu.rows.loops import ROUTINES", tape.element_size()),
+            job,
+            shares * members,
+        )

@@ -1,12 +1,12 @@
 """The time loops that all row plans share. They call a cell's step by its address.
 
-A thread takes its own samples through all steps, so threads never wait for each other. Samples are sorted by
-length, so those that are still going are always the first rows of a block. A block's tape starts with a
-record per sample for its last state, followed by a record per sample and step.
+A thread takes its own samples through all steps, and threads that are left over help with its products.
+Samples are sorted by length, so those that are still going are always the first rows of a block. A block's
+tape starts with a record per sample for its last state, followed by a record per sample and step.
 """
 
 from longlag.engine.cpu.codegen.threads import FLUSH_TO_ZERO, float_mode, set_float_mode, take_share
-from longlag.engine.cpu.codegen.vector import call, clear, copy, set_word, word
+from longlag.engine.cpu.codegen.vector import call, clear, copy, set_words, word
 from longlag.engine.cpu.rows.job import Job
 
 _OUT, _IN = 0, 1
@@ -22,10 +22,7 @@ def _open_block(job: Job, share: int, start: int, table: int) -> int:
             sample = word(job.order, sample)
             length = word(job.lengths, sample)
         result = job.result + sample * job.time * job.result_width
-        set_word(table, 4 * r, job.source + sample * job.source_batch)
-        set_word(table, 4 * r + 1, result)
-        set_word(table, 4 * r + 2, sample)
-        set_word(table, 4 * r + 3, length)
+        set_words(table, 4 * r, job.source + sample * job.source_batch, result, sample, length)
         if job.result:
             clear(result + length * job.result_width, (job.time - length) * job.result_width)
     return rows
@@ -66,7 +63,7 @@ def _step(
     source_at, result_at, work = t * job.source_time, t * job.result_width, table + 16 * job.block
     call(
         job.step, live, going, tape, following, last, table, source_at, result_at, work, job.weights,
-        job.tables, job.multiply, arriving, leaving, kept, job.flag,
+        job.tables, job.multiply, word(table, -1), arriving, leaving, kept, job.flag,
     )  # fmt: skip
 
 
@@ -107,7 +104,7 @@ def _backward_block(job: Job, rows: int, table: int, last: int, sums: int) -> in
         arriving, leaving, going = leaving, arriving, live
         # Weight gradients are summed every few steps, while their factors are still in cache.
         if t == 0 or waiting + rows > job.kept_rows:
-            call(job.outer, waiting, tape, kept, sums, job.accumulate)
+            call(job.outer, waiting, tape, kept, sums, job.accumulate, word(table, -1))
             waiting = 0
     for r in range(rows):
         _move_state(job, word(table, 4 * r + 2), arriving + r * carry, _OUT)
@@ -120,7 +117,10 @@ def run(job: Job) -> None:
     set_float_mode(mode | FLUSH_TO_ZERO)
     share = take_share(job)
     while share < job.shares:
-        table, tape = job.scratch + share * job.scratch_share, job.tape + share * job.tape_share
+        # The address of the team's board goes in front of the table.
+        table, tape = job.scratch + share * job.scratch_share + 16, job.tape + share * job.tape_share
+        board = job.boards + share * job.board_size if job.boards else 0
+        set_words(table, -1, board)
         sums = job.sums + share * job.sums_share
         if job.sums:
             clear(sums, job.sums_share)
@@ -132,7 +132,11 @@ def run(job: Job) -> None:
                 tape = _backward_block(job, rows, table, tape, sums)
             else:
                 tape = _forward_block(job, rows, table, tape)
+        if board:
+            call(job.dismiss, board)
         share = take_share(job)
+    if job.boards and share < job.shares * word(job.boards, 0):
+        call(job.help_out, job.boards + share % job.shares * job.board_size, share // job.shares)
     set_float_mode(mode)
 
 

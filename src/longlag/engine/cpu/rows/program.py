@@ -64,7 +64,7 @@ class Program:
                     a = f"{plus(name, start)}, {memory.strides[name]}, {depth}"
                     b = f"weights + {self.packer.add(packed(matrix[done : done + depth]))}"
                     ahead = "0, 0" if skippable else self._ahead(depth, matrix.shape[1], memory.backward)
-                    self.source(f"call(multiply, rows, {a}, {b}, {c}, {int(done > 0)}, {ahead})")
+                    self.source(f"call(multiply, board, rows, {a}, {b}, {c}, {int(done > 0)}, {ahead})")
                     done += depth
 
     def _write_moves(self, memory: Memory, nodes: Sequence[Node], optional: Collection[Node]) -> None:
@@ -107,7 +107,7 @@ class Program:
                     places[row : row + height, column : column + width] = block
                     a = f"{plus('tape', row)}, {self.tape_width}, {height}"
                     b = f"{plus('kept', column)}, {self.kept_width}"
-                    self.source(f"call(accumulate, rows, {a}, {b}, sums + {start}, {vectors(width)})")
+                    self.source(f"call(accumulate, board, rows, {a}, {b}, sums + {start}, {vectors(width)})")
         self.sums_size = aligned(self.sums_size)
         return [(i, places[r : r + i.shape[0], c : c + i.shape[1]]) for r, c, i in self.plan.outers]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
 from longlag.engine.cpu.codegen.target import target
-from longlag.engine.cpu.shared import address, gather, shared_routine, shares_for
+from longlag.engine.cpu.shared import TOLERANCES, address, gather, shared_routine, shares_for
 from longlag.engine.cpu.stages.job import SPAN, Job
 from longlag.engine.cpu.stages.program import Program
 from longlag.engine.graph import Step, aligned
@@ -18,8 +18,8 @@ from longlag.engine.plan.stages.plan import make_staged_plan
 from longlag.engine.plan.stages.stage import Stage
 from longlag.engine.weights import Unpacker
 
-# Three copies of a state of this many floats stay in the first-level cache.
-_GROUP_FLOATS = 2048
+# The copies that a backward step needs of a state this large stay in the first-level cache.
+_GROUP_FLOATS = 1024
 # Products over this many steps repay reading the weights.
 _CHUNK = 96
 
@@ -30,13 +30,12 @@ def _in_groups(stage: Stage) -> Stage:
 
 
 class StagedKernel:
-    tolerance = 1e-3
-
     def __init__(self, step: Step) -> None:
-        self.step = step
+        self.step, self.tolerance = step, TOLERANCES[step.float_bytes]
         self._program = program = Program(make_staged_plan(step, _in_groups), step)
         self._source = str(program.source)
         self._order = program.memory.packer.order(len(step.trainable), torch.device("cpu"))
+        self.kept_bytes = (program.memory.widths["tape"] + program.state_size // SPAN) * step.float_bytes
         self._tables = program.tables.tensor()
         self._unpack = Unpacker(step.trainable, program.memory.sum_places, torch.device("cpu"))
 
@@ -52,12 +51,12 @@ class StagedKernel:
         (batch, time, _), program = x.shape, self._program
         chunk = _chunk(time)
         size = chunk * program.memory.widths["tape"] + -(-chunk // SPAN) * program.state_size
-        tape = buffers.empty(batch * -(-time // chunk) if keep else self._shares(x), size)
+        tape = buffers.empty(flat, batch * -(-time // chunk) if keep else self._shares(x), size)
         saved = [x, tape, gather(flat[None], self._order)]
         if lengths is not None:
             saved += [lengths.clone(), lengths.argsort(descending=True, stable=True)]
-        y = buffers.empty(batch, time, self.step.output.width)
-        last = [buffers.empty(*part.shape) for part in state]
+        y = buffers.empty(flat, batch, time, self.step.output.width)
+        last = [buffers.empty(flat, *part.shape) for part in state]
         self._run(saved, None, y, state, last, keep)
         return y, last, saved
 
@@ -65,8 +64,8 @@ class StagedKernel:
         self, saved: Sequence[Tensor], d_y: Tensor, d_last: Sequence[Tensor | None], with_input: bool
     ) -> tuple[Tensor | None, list[Tensor], Tensor]:
         x = saved[0]
-        d_x = buffers.empty(*x.shape) if with_input else None
-        d_first = [buffers.empty(len(x), part.width) for part in self.step.state]
+        d_x = buffers.empty(d_y, *x.shape) if with_input else None
+        d_first = [buffers.empty(d_y, len(x), part.width) for part in self.step.state]
         sums = self._run(saved, d_y, d_x, d_last, d_first, with_input)
         return d_x, d_first, self._unpack(gather(sums, self._unpack.source))
 
@@ -89,12 +88,12 @@ class StagedKernel:
         lengths, order = padding or (None, None)
         shares, chunk = self._shares(x), _chunk(x.shape[1])
         scratch = buffers.empty(
-            shares, aligned(program.fixed_size + chunk * program.memory.widths["scratch"])
+            tape, shares, aligned(program.fixed_size + chunk * program.memory.widths["scratch"])
         )
-        sums = buffers.empty(shares, 0 if d_y is None else aligned(program.memory.sums_size))
+        sums = buffers.empty(tape, shares, 0 if d_y is None else aligned(program.memory.sums_size))
         state_in = [None if part is None else part.contiguous() for part in state_in]
         states = array(
-            "q", (address(part) for pair in zip(state_in, state_out, strict=True) for part in pair)
+            "q", (address(part, tape) for pair in zip(state_in, state_out, strict=True) for part in pair)
         )
         job = Job(
             next_share=0,
@@ -102,33 +101,39 @@ class StagedKernel:
             batch=len(x),
             time=x.shape[1],
             chunk=chunk,
-            lengths=address(lengths),
-            order=address(order),
-            enter=native.routine("enter", self._source),
-            step=native.routine("forward" if d_y is None else "backward", self._source),
-            leave=native.routine("leave", self._source),
-            multiply=shared_routine("multiply"),
-            accumulate=shared_routine("accumulate"),
-            weights=address(weights),
-            tables=address(self._tables),
+            lengths=address(lengths, tape),
+            order=address(order, tape),
+            enter=native.routine("enter", self._source, tape.element_size()),
+            step=native.routine("forward" if d_y is None else "backward", self._source, tape.element_size()),
+            leave=native.routine("leave", self._source, tape.element_size()),
+            multiply=shared_routine("multiply", tape),
+            accumulate=shared_routine("accumulate", tape),
+            weights=address(weights, tape),
+            tables=address(self._tables, tape),
             flag=flag,
-            x=address(x),
+            x=address(x, tape),
             x_batch=x.stride(0),
             x_time=x.stride(1),
-            d_y=address(d_y),
+            d_y=address(d_y, tape),
             d_y_batch=0 if d_y is None else d_y.stride(0),
             d_y_time=0 if d_y is None else d_y.stride(1),
-            result=address(result),
+            result=address(result, tape),
             result_width=0 if result is None else result.shape[2],
-            states=states.buffer_info()[0] // 4,
-            tape=address(tape),
+            states=address(states, tape),
+            tape=address(tape, tape),
             tape_chunk=tape.shape[1],
-            scratch=address(scratch),
+            scratch=address(scratch, tape),
             scratch_share=scratch.shape[1],
-            sums=0 if d_y is None else address(sums),
+            sums=0 if d_y is None else address(sums, tape),
             sums_share=sums.shape[1],
         )
-        native.run(native.routine("run", "from longlag.engine.cpu.stages.loops import ROUTINES"), job, shares)
+        native.run(
+            native.routine(
+                "run", "from longlag.engine.cpu.stages.loops import ROUTINES", tape.element_size()
+            ),
+            job,
+            shares,
+        )
         return sums
 
 

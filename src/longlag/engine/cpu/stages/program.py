@@ -197,7 +197,7 @@ class Program:
                 f"{memory.start(product.operand)}, {stride(height)}, {height}",
                 f"{cotangent}, {stride(width)}",
             )
-            self.source(f"call(job.accumulate, steps, {a}, {b}, sums + {start}, {vectors(width)})")
+            self.source(f"call(job.accumulate, 0, steps, {a}, {b}, sums + {start}, {vectors(width)})")
 
     def _write_product(self, operand: str, matrix: Indices, result: str, add: bool) -> None:
         height, width = matrix.shape
@@ -207,7 +207,7 @@ class Program:
                 f"{result}, {stride(width)}, {vectors(width)}",
             )
             b = f"weights + {self.memory.packer.add(packed(matrix[start : start + depth]))}"
-            self.source(f"call(job.multiply, steps, {a}, {b}, {c}, {int(add or start > 0)}, 0, 0)")
+            self.source(f"call(job.multiply, 0, steps, {a}, {b}, {c}, {int(add or start > 0)}, 0, 0)")
 
     def _rows(self, stream: Node, gradient: bool = False) -> tuple[str, str]:
         return self.memory.start(stream, gradient), str(stride(stream.width))

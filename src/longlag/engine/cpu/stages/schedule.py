@@ -116,6 +116,8 @@ class Schedule:
         self._ready[node] = self._stored[node] = level
 
     def _in_memory(self, node: Node) -> int:
+        if is_view(node):
+            return self._ready[node]
         if node not in self._stored:
             self._stored[node] = self._store(Store(node, self._home(node), tables.places(node.shape)))
         return self._stored[node]

@@ -7,7 +7,7 @@ from longlag.engine.cpu.moves import Tables
 from longlag.engine.cpu.stages.memory import Memory
 from longlag.engine.cpu.stages.nests import NestWriter
 from longlag.engine.cpu.stages.schedule import Copy, Schedule, Store
-from longlag.engine.graph import Node, Shape, aligned, ancestors
+from longlag.engine.graph import Node, Shape, Unsupported, aligned, ancestors
 from longlag.engine.plan.stages.shapes import is_view
 from longlag.engine.plan.stages.stage import Access, Body
 from longlag.engine.text import Source, plus
@@ -66,6 +66,10 @@ class StepWriter:
     def _locate(self, node: Node) -> tuple[str, Shape]:
         if node.op == "read":
             return plus(self._homes[node], node.attr.first), node.attr.strides
-        if is_view(node) and node not in self._homes:
-            return plus(self._homes[node.args[0]], int(node.attr.flat[0])), tables.strides(node.attr) or ()
+        if is_view(node):
+            address, steps = self._locate(node.args[0])
+            table = tables.strided(node.args[0].shape, steps).ravel()[node.attr]
+            if (found := tables.strides(table)) is None:
+                raise Unsupported("it reshapes a strided part of a matrix")
+            return plus(address, int(table.flat[0])), found
         return self._homes[node], tables.strides(tables.places(node.shape)) or ()

@@ -27,7 +27,7 @@ from longlag.engine.graph import (
     row,
     terms,
 )
-from longlag.engine.plan.arithmetic import expand, fuse_multiplies
+from longlag.engine.plan.arithmetic import expand, fuse_multiplies, untapped
 from longlag.engine.plan.derivative import differentiate
 from longlag.engine.plan.rows import pieces, products
 from longlag.engine.plan.rows.nodes import ONE, RULES
@@ -109,7 +109,8 @@ def make_plan(step: Step, project: bool = False, for_gpu: bool = False) -> Plan:
 
     state_widths = [part.width for part in step.state]
     state_at = aligned(1 if project else input_width + 1)
-    free = {node: row("next", node.width, attr=at) for at, node in carried if node.args and not for_gpu}
+    nexts = [] if for_gpu else [(at, same) for at, node in carried for same in untapped(node) if same.args]
+    free = {node: row("next", node.width, attr=at) for at, node in nexts}
     backward_roots = [*(node for _, node in (*d_input, *d_state)), *(outer.cotangent for outer in outers)]
     operands = [outer.operand for outer in outers if outer.operand.op not in ("input", "one", "state")]
     if for_gpu:

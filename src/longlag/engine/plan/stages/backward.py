@@ -18,7 +18,7 @@ from longlag.engine.graph import (
     scatter,
     terms,
 )
-from longlag.engine.plan.arithmetic import COSTLY, expand, fuse_multiplies
+from longlag.engine.plan.arithmetic import COSTLY, expand, fuse_multiplies, untapped
 from longlag.engine.plan.derivative import Rule, differentiate, max_rule
 from longlag.engine.plan.stages.shapes import view
 from longlag.engine.plan.stages.stage import Access, Body, Stage, read
@@ -73,7 +73,12 @@ def with_backward(stage: Stage, trainable: NDArray[np.bool_], differentiable: bo
     backward, again = Body(writes, carried), Body()
     if stage.state:
         # A recurrence has to run again anyway, so it keeps whatever is costly to compute a third time.
-        stored = {n: Node("next", n.shape, attr=part) for part, n in forward.carried.items() if n.args}
+        stored = {
+            n: Node("next", n.shape, attr=part)
+            for part, new in forward.carried.items()
+            for n in untapped(new)
+            if n.args
+        }
         costly = {n for n in ancestors(forward.roots) if n.op in (*REDUCTIONS, *COSTLY)} - stored.keys()
         kept = [n for n in ancestors(backward.roots, (costly | stored.keys()).__contains__) if n in costly]
         stored |= {node: Node("kept", node.shape, attr=number) for number, node in enumerate(kept)}
