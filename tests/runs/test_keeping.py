@@ -1,6 +1,5 @@
 """A run loses nothing to a mistyped limit, a late signal or wandb, and touches no file of the user's."""
 
-import gc
 import os
 import signal
 import subprocess
@@ -72,7 +71,7 @@ def test_a_signal_whose_exception_is_lost_still_stops_a_sweep(add_plugin, monkey
         raise Diverged("val/loss", 1)
 
     if where == "finaliser":
-        monkeypatch.setattr(gc, "collect", lambda: bool(Garbage()))
+        monkeypatch.setattr("longlag.training.job._free_finished_jobs", lambda: bool(Garbage()))
     else:
         monkeypatch.setattr(Monitor, "on_validation_end", diverge)
     assert main(["-m", *tiny("seed=0,1", "trainer.max_steps=5"), "hydra.sweep.dir=sweep"]) == 143

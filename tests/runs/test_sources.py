@@ -108,6 +108,14 @@ def test_a_modules_own_file_and_what_it_imports_count(restart, monkeypatch, caps
     assert f"{file} changed since" in capsys.readouterr().err and not Path("study/1").exists()
 
 
+def test_a_job_records_the_code_that_it_runs_and_not_a_later_edit(add_plugin, restart):
+    file = add_plugin("mine", CELL)
+    train("first", "cell=rnn", *SHORT)
+    edit(file, "1.0 *", "0.3 *")
+    train("second", "cell=mine", *SHORT)
+    assert [copy.read_text() for copy in Path("second/source").glob("mine.*")] == [CELL]
+
+
 def test_an_edited_callback_stops_a_resume_but_not_the_opening(restart):
     Path("hooks.py").write_text("import pytorch_lightning as pl\nclass Mine(pl.Callback):\n    rate = 1\n")
     train("run", "+callbacks.mine._target_=hooks.Mine", *SHORT)
@@ -165,7 +173,7 @@ def test_no_command_imports_from_inside_a_run(restart, module_run, tmp_path, cap
         patch.chdir(cwd)
         for words in (
             ["probe", path],
-            ["predict", path, f"{path}/metrics.csv"],
+            ["predict", str(module_run), path, f"{path}/metrics.csv"],
             ["test", path, "--lengths=9"],
             ["-m", *tiny(f"init_from={path}/checkpoints/last.ckpt"), f"hydra.run.dir={tmp_path}/next"],
         ):

@@ -20,7 +20,8 @@ def close_sweep(path: Path, jobs: list[Path], report: bool) -> bool:
             write_report([path])
     finally:
         total = f"{counts.total()} job{'s' * (counts.total() != 1)}"
-        print(f"{total} in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
+        if counts:
+            print(f"{total} in {path}: " + ", ".join(f"{n} {status}" for status, n in counts.items()))
         if counts.keys() - ENDED:
             print(f"To go on, run the same command with hydra.sweep.dir={shlex.quote(str(path))}")
     return not counts.keys() - ENDED

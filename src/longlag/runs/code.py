@@ -53,7 +53,7 @@ def module_paths(name: str) -> list[tuple[str, Path]]:
             folders = list(spec.submodule_search_locations or [])
         else:  # a package without an __init__.py would look for itself on sys.path
             folders = [f"{folder}/{part}" for folder in folders if Path(folder, part).is_dir()]
-        found += [(module, Path(place)) for place in ([spec.origin] if spec.has_location else folders)]  # type: ignore[arg-type]
+        found += [(module, Path(place)) for place in ([spec.origin] if spec.has_location else folders)]
     return found
 
 
@@ -64,7 +64,7 @@ def source_files(modules: Iterable[tuple[str, Path]]) -> list[SourceFile]:
     while waiting:
         module, path = waiting.pop(0)
         if (path := path.resolve()) not in files and path.suffix == ".py" and path.is_file():
-            files[path] = file = SourceFile(module, path, _content(module, path))
+            files[path] = file = SourceFile(module, path, imported_content(module, path))
             waiting += [found for name in _imported_names(file) for found in users_modules(name)]
     return list(files.values())
 
@@ -81,7 +81,7 @@ def users_modules(name: str) -> list[tuple[str, Path]]:
     ]
 
 
-def _content(name: str, path: Path) -> bytes:
+def imported_content(name: str, path: Path) -> bytes:
     """A file that is edited while a sweep runs does not change the module that the sweep has imported."""
     module = sys.modules.get(name)
     if module is None:

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from longlag.config import Config
 from longlag.errors import LonglagError
-from longlag.runs.code import SourceFile, source_files, users_modules
+from longlag.runs.code import SourceFile, imported_content, source_files, users_modules
 from longlag.runs.directory import RunDirectory
 from longlag.runs.format import ENDED, SOURCE, Values
-from longlag.runs.plugins import chosen_plugins, model_targets, values_under
+from longlag.runs.plugins import chosen_plugins, model_targets, registries, values_under
 
 PARTS = ("cell", "task", "training")
 """`cell` is the whole model. `training` is what `_target_` names: optimizers, callbacks and the like."""
@@ -39,6 +39,16 @@ def current_sources(config: Config) -> dict[str, dict[str, SourceFile]]:
     for part, names in targets.items():
         roots[part] += [module for name in names for module in users_modules(name)]
     return {part: {_name(file): file for file in source_files(roots[part])} for part in PARTS}
+
+
+def remember_imported_plugins() -> None:
+    """Read the plugins' files now. By the time that a later job uses one, it may have been edited."""
+    for registry in registries().values():
+        for plugin in registry.all().values():
+            if plugin.file and plugin.file.is_file():
+                imported_content(plugin.cls.__module__, plugin.file)
+                if not plugin.cls.__module__.startswith(_STOCK):
+                    source_files([(plugin.cls.__module__, plugin.file)])
 
 
 def record_sources(config: Config, directory: RunDirectory, result: Values) -> None:

@@ -20,7 +20,7 @@ from longlag.runs.directory import RunDirectory, locked
 from longlag.runs.format import OUTCOME_FILES, RESULT, TASK, TRACEBACK
 from longlag.runs.plugins import chosen_plugins
 from longlag.runs.result import closing_line, new_result, title_of
-from longlag.runs.sources import record_sources
+from longlag.runs.sources import record_sources, remember_imported_plugins
 from longlag.training.evaluate import baseline_scores
 from longlag.training.init_from import set_up_from_run
 from longlag.training.setup import cpu_settings, set_up
@@ -45,10 +45,11 @@ def run_job(
     """Bring the run in `path` to its end, and return what its result.json then holds.
 
     Raises if the directory is not this run's to write. Any later error makes the run `failed`. `group` is
-    the name of the job's sweep, and `typed` its overrides, unless the sweep has recorded them.
+    the name of the job's sweep, and `typed` its overrides by key.
     """
     logging.raiseExceptions = False  # on a full disk, each line of wandb's log would print a traceback
     with interruptible(), cpu_settings(config.threads or threads), ExitStack() as lock:
+        remember_imported_plugins()
         directory = RunDirectory(path.absolute(), writes=_is_first_process(config))
         if directory.writes:
             lock.enter_context(locked(path))
@@ -94,7 +95,7 @@ def _begin(config: Config, directory: RunDirectory, typed: dict[str, str] | None
         directory.write_result(result)
     directory.write_config(config)
     if typed is not None:
-        directory.write_overrides(typed, swept=[])
+        directory.write_overrides(typed, swept=[key for key in directory.swept() if key in typed])
     return result
 
 

@@ -29,7 +29,8 @@ def test_at_lengths(path: Path, lengths: Sequence[int]) -> dict[str, Any]:
         history.restore()
         if config.trainer.precision in ("64-true", 64):
             load_weights(run.model.double(), read_checkpoint(directory.checkpoint("best"))["state_dict"])
-        tasks, scores = {length: run.task.at_length(length) for length in lengths}, {}
+        tasks = {length: run.task.at_length(length) for length in lengths}
+        scores: dict[str, float] = {}
         for length, task in tasks.items():
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(config.seed)  # for a cell that draws random numbers in eval mode too

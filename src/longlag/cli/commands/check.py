@@ -62,7 +62,7 @@ def _options(pairs: list[str]) -> dict[str, Any]:
     return dict(options)
 
 
-def _plugins(name_or_file: str) -> list["Plugin[Cell]"]:
+def _plugins(name_or_file: str) -> list["Plugin[Any]"]:
     from longlag.discovery import import_file
     from longlag.registry import cells
 

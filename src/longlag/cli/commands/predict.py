@@ -99,6 +99,7 @@ def main(argv: list[str]) -> int:
 def _load(dirs: Sequence[Path], checkpoint: str, settings: Sequence[str]) -> dict[str, "SavedRun"]:
     """The runs by name: that of their cell, with their directory if that does not tell them apart."""
     from longlag.registry import make_task
+    from longlag.runs.plugins import check_no_plugins_inside
     from longlag.training import load_run
 
     changes: dict[str, Any] = dict(setting.removeprefix("task.").partition("=")[::2] for setting in settings)
@@ -107,6 +108,8 @@ def _load(dirs: Sequence[Path], checkpoint: str, settings: Sequence[str]) -> dic
     for option in changes.keys() & {"date", "series", "missing"}:  # a list is written as in Hydra
         if changes[option].startswith("[") and changes[option].endswith("]"):
             changes[option] = [part.strip() for part in changes[option][1:-1].split(",")]
+    for folder in dirs:  # opening the first run looks for plugins, for all the others too
+        check_no_plugins_inside(folder)
     runs = {}
     for folder in dirs:
         jobs = (

@@ -25,12 +25,13 @@ def job(composed: DictConfig) -> float:
     path = Path(runtime.runtime.output_dir)
     # Whatever hydra.job.chdir says: data, plugins and the user's modules are found from where they typed.
     with chdir(runtime.runtime.cwd):
+        typed = typed_values(overrides_of(runtime))
         if runtime.mode == RunMode.MULTIRUN:
             group = Path(runtime.sweep.dir).absolute().name
-            result = run_job(job_config(composed, runtime), path, group, **launchers.prepare_worker(runtime))
+            options = launchers.prepare_worker(runtime)
+            result = run_job(job_config(composed, runtime), path, group, typed=typed, **options)
         else:
             try:
-                typed = typed_values(overrides_of(runtime))
                 result = run_job(job_config(composed, runtime), path, typed=typed)
             except LonglagError as error:
                 if not any(word.startswith("hydra.run.dir=") for word in runtime.overrides.hydra):

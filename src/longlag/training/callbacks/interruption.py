@@ -35,7 +35,9 @@ class SaveOnSignal(pl.Callback):
         finally:
             set_handlers(self._handlers)
             # If training raised, no step will hand these on, and a sweep must stop all the same.
-            requested_stops.extend(n for n in self._held if self._handlers.get(n) is interrupt)
+            requested_stops.extend(
+                n for n, handler in self._handlers.items() if handler is interrupt and n in self._held
+            )
 
     def on_train_start(self, *_: Any) -> None:
         # Lightning has just added a handler of its own, which would stop the run unsaved.
