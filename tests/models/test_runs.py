@@ -11,7 +11,7 @@ MIXED = ["model.layers=[mlstm,attention]", "cells.mlstm.heads=1", "block=prenorm
 
 
 def test_a_run_with_mixed_layers_opens_as_it_was_trained(tmp_path):
-    result = train(tmp_path, *MIXED, "model.num_layers=4", "probe.enabled=false")
+    result = train(tmp_path, *MIXED, "model.num_layers=4")
     assert (result["status"], result["cell"]) == ("finished", "mlstm+attention")
     # mlstm: 12 by 12, n, m and a window of 4; attention: 6 keys and values of 8; each block: one input of 5.
     assert result["state_size"] == 2 * (144 + 12 + 1 + 48) + 2 * 96 + 4 * 5

@@ -121,7 +121,8 @@ class SequenceModel(nn.Module):
                 )
             if batch.continues:
                 raise LonglagError(
-                    f"This task carries the state from batch to batch, and {stateless[0]} has none to carry."
+                    f"This task carries the state from batch to batch, and {stateless[0]} has none to carry. "
+                    "For language_model, set task.carry=false."
                 )
 
 

@@ -95,7 +95,8 @@ class Network(nn.Module):
                 f"Expected a list of {len(self.layers)} states, one per layer, got {describe(state)}."
             )
         lengths = None if lengths is None else torch.as_tensor(lengths)
-        x, last = self.first(without_padding(x, lengths)), []
+        # Under autocast the linear map would otherwise leave all skip connections in half precision.
+        x, last = self.first(without_padding(x, lengths)).to(x.dtype), []
         for index, (layer, first) in enumerate(zip(self.layers, state, strict=True)):
             if index and self.dropout:
                 x = F.dropout(x, self.dropout, self.training)
