@@ -36,15 +36,16 @@ cells:
   deltanet: &small {heads: 2, conv: 1}
   gated_deltanet: *small
   deltaproduct: *small
-  mlstm: *small
+  mlstm: {heads: 2, conv: 1, expand: 1}
   gla: {heads: 2}
-  mamba: {conv: 1}
-  mamba2: {conv: 1, d_state: 16}
+  mamba: {conv: 1, d_state: 4}
+  mamba2: {conv: 1, d_state: 8}
 optimizer:
   lr: ${by_cell:{rnn:0.003,indrnn:0.005,lstm_layernorm:0.01,cornn:0.01,lru:0.01,lmu:0.01,exprnn:0.01},0.03}
 training:
   stop_after_solved: 0
-  curriculum: ${by_cell:{cornn:[5,10,25,50],lru:[5,10,25,50],lmu:[5,10,25,50],exprnn:[5,10,25,50]},[]}
+  curriculum: >-
+    ${by_cell:{mamba:[10,30],cornn:[5,10,25,50],lru:[5,10,25,50],lmu:[5,10,25,50],exprnn:[5,10,25,50]},[]}
   curriculum_steps: 150
 probe:
   every: ${trainer.max_steps}
@@ -59,5 +60,5 @@ hydra:
     params:
       seed: 0,1,2,3,4
       cell: >-
-        rnn,lstm,gru,gru_torch,lstm_1997,lstm_peephole,lstm_layernorm,janet,indrnn,cornn,lem,mingru,lru,slstm,lmu,exprnn,
-        deltanet,gated_deltanet,deltaproduct,gla,mamba,mamba2,mlstm,rglru,attention
+        attention,deltanet,gated_deltanet,deltaproduct,gla,mamba,mamba2,mlstm,rglru,rnn,lstm,gru,gru_torch,
+        lstm_1997,lstm_peephole,lstm_layernorm,janet,indrnn,cornn,lem,mingru,lru,slstm,lmu,exprnn
