@@ -12,6 +12,7 @@ from training.harness import result_of, tiny, train
 from longlag import LonglagError
 from longlag.cli import main
 from longlag.runs import sources
+from longlag.runs.code import source_files, users_modules
 from longlag.training import load_run
 
 CELL = """
@@ -114,6 +115,16 @@ def test_a_job_records_the_code_that_it_runs_and_not_a_later_edit(add_plugin, re
     edit(file, "1.0 *", "0.3 *")
     train("second", "cell=mine", *SHORT)
     assert [copy.read_text() for copy in Path("second/source").glob("mine.*")] == [CELL]
+
+
+def test_a_library_is_not_followed_wherever_it_is_installed(restart, tmp_path):
+    for folder in ("vendor/big", "vendor/big-1.dist-info", "own/small"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "__init__.py").write_text("x = " + "1 + " * 400 + "1")
+    sys.path += [str(tmp_path / "vendor"), str(tmp_path / "own")]
+    Path("mine.py").write_text("import big, small, torch, json")
+    files = source_files(users_modules("mine.Cell"))
+    assert [file.module for file in files] == ["mine", "small"] and files[1].hashes()
 
 
 def test_an_edited_callback_stops_a_resume_but_not_the_opening(restart):

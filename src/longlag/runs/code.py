@@ -4,6 +4,7 @@ import ast
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.machinery import PathFinder
@@ -14,6 +15,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_ALWAYS_LIBRARIES = {"torch", "numpy"}  # also where they are built from source
+MOST_FILES = 100
+"""Imports are followed breadth first up to here, since they may lead into a checkout of a large library."""
 _as_imported: WeakKeyDictionary[ModuleType, tuple[Any, bytes]] = WeakKeyDictionary()
 
 
@@ -61,7 +65,7 @@ def source_files(modules: Iterable[tuple[str, Path]]) -> list[SourceFile]:
     """The files of these modules, and those of the user's modules that they import in turn."""
     files: dict[Path, SourceFile] = {}
     waiting = list(modules)
-    while waiting:
+    while waiting and len(files) < MOST_FILES:
         module, path = waiting.pop(0)
         if (path := path.resolve()) not in files and path.suffix == ".py" and path.is_file():
             files[path] = file = SourceFile(module, path, imported_content(module, path))
@@ -71,14 +75,23 @@ def source_files(modules: Iterable[tuple[str, Path]]) -> list[SourceFile]:
 
 def users_modules(name: str) -> list[tuple[str, Path]]:
     """Those of `module_paths` that are not part of Python, of an installed library or of longlag's core."""
-    if name.partition(".")[0] in sys.stdlib_module_names:
+    if name.partition(".")[0] in sys.stdlib_module_names | _ALWAYS_LIBRARIES:
         return []
-    return [
-        (module, path)
-        for module, path in module_paths(name)
-        if not {"site-packages", "dist-packages"} & set(path.parts)
-        and not path.resolve().is_relative_to(_PACKAGE)
-    ]
+    return [(module, path) for module, path in module_paths(name) if not _is_installed(module, path)]
+
+
+def _is_installed(module: str, path: Path) -> bool:
+    """An installer leaves its *.dist-info beside a package, whatever the folder is called."""
+    if path.resolve().is_relative_to(_PACKAGE):
+        return True
+    depth = module.count(".") + (path.name == "__init__.py")
+    root = path.parents[min(depth, len(path.parents) - 1)]
+    return root != Path.cwd() and _holds_distributions(root)
+
+
+@lru_cache
+def _holds_distributions(folder: Path) -> bool:
+    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
 
 
 def imported_content(name: str, path: Path) -> bytes:
@@ -102,7 +115,7 @@ def _parsed(content: bytes) -> tuple[str, list[tuple[int, str]]]:
     """The hash of the code, and each name that it imports with the number of its leading dots."""
     try:
         tree = ast.parse(content)
-    except (SyntaxError, ValueError):  # importing the file will say what is wrong with it
+    except (SyntaxError, ValueError, RecursionError):  # importing the file will say what is wrong with it
         return hashlib.sha256(content).hexdigest(), []
     imports: list[tuple[int, str]] = []
     for node in ast.walk(tree):
@@ -112,4 +125,6 @@ def _parsed(content: bytes) -> tuple[str, list[tuple[int, str]]]:
             imports += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
             del node.body[0]
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), imports
+    with suppress(RecursionError):  # a very long expression
+        content = ast.unparse(tree).encode()
+    return hashlib.sha256(content).hexdigest(), imports
