@@ -34,13 +34,13 @@ def test_a_long_sequence_keeps_little_more_than_its_input():
     assert sum(sizes) < 2.1 * x.numel()
 
 
-@pytest.mark.parametrize("batch", [1, 5, 30])
+@pytest.mark.parametrize("batch", [1, 3, 7])
 def test_threads_that_share_out_columns_change_no_bit_even_without_cores(batch, monkeypatch):
     torch.manual_seed(0)
     cell = stock_cell("lstm", 7, 301)
     call, found = arguments(cell, batch, 9), []
-    for threads in (2, 9):
+    for threads in (1, 2, 9):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         found.append(results(cell, "fused", *call))
-    assert all(map(torch.equal, *found))
+    assert all(all(map(torch.equal, found[0], other)) for other in found[1:])
     assert_agrees(cell, *call)

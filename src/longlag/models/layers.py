@@ -32,8 +32,15 @@ class Recurrent(nn.Module):
 
         Steps from `lengths[b]` on are padding: they leave the state as it was and give zero output.
         """
+        return self._run(x, state, lengths, outputs=True)
+
+    def advance(self, x: Tensor, state: State | None = None, lengths: Lengths = None) -> State:
+        """The last state alone. A very long sequence then needs no memory for outputs."""
+        return self._run(x, state, lengths, outputs=False)[1]
+
+    def _run(self, x: Tensor, state: State | None, lengths: Lengths, outputs: bool) -> tuple[Tensor, State]:
         state, lengths = self.checked(x, state, lengths)
-        y, state, used = choice.run(self.engine, self.cell, x, state, lengths)
+        y, state, used = choice.run(self.engine, self.cell, x, state, lengths, outputs)
         if used != self.engine_used:
             self.engine_used = used
         return y, state
@@ -87,6 +94,17 @@ class Stack(nn.Module):
         self, x: Tensor, state: Sequence[State | None] | None = None, lengths: Lengths = None
     ) -> tuple[Tensor, list[State]]:
         """The same call as `Recurrent`'s, with a list of states: one tuple per layer."""
+        return self._run(x, state, lengths, outputs=True)
+
+    def advance(
+        self, x: Tensor, state: Sequence[State | None] | None = None, lengths: Lengths = None
+    ) -> list[State]:
+        """The last states alone, without memory for the top layer's outputs."""
+        return self._run(x, state, lengths, outputs=False)[1]
+
+    def _run(
+        self, x: Tensor, state: Sequence[State | None] | None, lengths: Lengths, outputs: bool
+    ) -> tuple[Tensor, list[State]]:
         if state is None:
             state = [None] * len(self)
         if not isinstance(state, tuple | list) or len(state) != len(self):
@@ -97,7 +115,10 @@ class Stack(nn.Module):
         for index, (layer, first) in enumerate(zip(self, state, strict=True)):
             if index and self.dropout:
                 x = nn.functional.dropout(x, self.dropout, self.training)
-            x, new = layer(x, first, lengths)
+            if outputs or index < len(self) - 1:
+                x, new = layer(x, first, lengths)
+            else:
+                new = layer.advance(x, first, lengths)
             last.append(new)
         return x, last
 

@@ -10,6 +10,7 @@ from longlag.errors import LonglagError
 from longlag.models.model import SequenceModel
 from longlag.task import Batch, Split, Task
 from longlag.training.batches import ScoredBatch, merged, on_device
+from longlag.training.long_sequences import read_outputs
 
 
 class Evaluation:
@@ -29,8 +30,7 @@ class Evaluation:
     def update(self, scored: ScoredBatch) -> None:
         model, batch = self.model, scored.batch
         first = self.state if batch.continues else None
-        y, self.state = model.stack(model.embed(scored.inputs), first, batch.lengths)
-        outputs = model.read(y)
+        outputs, self.state = read_outputs(model, model.embed(scored.inputs), first, batch.lengths)
         losses = step_losses(self.task, scored.pick(outputs), scored.targets)
         self.total += losses.sum(dtype=torch.float64)
         self.count += len(losses)

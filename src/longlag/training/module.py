@@ -16,6 +16,7 @@ from longlag.config import Config
 from longlag.flow.regulariser import pascanu
 from longlag.training.batches import ScoredBatch
 from longlag.training.evaluate import Evaluation, step_losses
+from longlag.training.long_sequences import scored_outputs
 from longlag.training.setup import Setup
 from longlag.training.updates.optimizers import build_optimizer
 from longlag.training.updates.schedule import Schedule
@@ -64,10 +65,11 @@ class SequenceModule(pl.LightningModule):
         first = self.carried if batch.continues else None
         if options.truncate:
             y, state = run_truncated(self.model.stack, x, first, batch, options.truncate)
+            y = scored.pick(y)
         else:
-            y, state = self.model.stack(x, first, batch.lengths)
+            y, state = scored_outputs(self.model, x, first, scored)
         self.carried = detached(state)
-        outputs = self.model.read(scored.pick(y))
+        outputs = self.model.read(y)
         loss = step_losses(self.task, outputs, scored.targets).sum() * scored.weight
         self.window["train/loss"].append(loss.detach())
         if options.regulariser:

@@ -18,18 +18,20 @@ def vectors(columns: int) -> int:
     return -(-columns // target().lanes)
 
 
-def depths(length: int) -> list[tuple[int, int]]:
-    """The start and length of the stretches into which a product's inner axis is best cut."""
+def stretch(depth: int) -> int:
+    """The length of the stretches into which a product's inner axis is best cut."""
     best = max(128, _PANEL // (target().lanes * target().tile_vectors))
-    size = -(-length // max(1, round(length / best)))
-    return [(start, min(size, length - start)) for start in range(0, length, size)]
+    return -(-depth // max(1, round(depth / best)))
 
 
 def packed(matrix: Indices) -> Indices:
-    """The matrix panel after panel."""
-    widths = target().panels(matrix.shape[1])
-    padded = np.pad(matrix, ((0, 0), (0, sum(widths) - matrix.shape[1])), constant_values=ZERO)
-    return np.concatenate([panel.ravel() for panel in np.split(padded, np.cumsum(widths)[:-1], axis=1)])
+    """The matrix stretch after stretch, and each of those panel after panel."""
+    (depth, columns), widths = matrix.shape, target().panels(matrix.shape[1])
+    padded = np.pad(matrix, ((0, 0), (0, sum(widths) - columns)), constant_values=ZERO)
+    stretches = np.split(padded, range(stretch(depth), depth, stretch(depth)))
+    return np.concatenate(
+        [panel.ravel() for rows in stretches for panel in np.split(rows, np.cumsum(widths)[:-1], 1)]
+    )
 
 
 def packed_places(height: int, width: int, start: int) -> tuple[Indices, int]:

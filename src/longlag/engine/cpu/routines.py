@@ -10,87 +10,78 @@ from typing import NamedTuple
 from longlag.engine.cpu.codegen.target import TILE_ROWS, panel_vectors, target
 from longlag.engine.cpu.codegen.threads import peek, publish, swap_if, take_share, wait
 from longlag.engine.cpu.codegen.tiles import panel
-from longlag.engine.cpu.codegen.vector import LANES, entry, load, set_words, store, word
+from longlag.engine.cpu.codegen.vector import LANES, entry, load, record, set_words, store, word
 
 TILE_VECTORS = target().tile_vectors
 GATHER_CHUNK = 1 << 15
-# A board starts with the team's size, whether it is dismissed, and the arguments. Each member has a line.
+# A board has the size of the team, the posted product, whether it is dismissed, and a line for each member.
 BOARD_HEAD, BOARD_LINE = 64, 32
-_DISMISSED, _ARGUMENTS = 2, 4
+_POSTED, _DISMISSED = 1, 32
 _DONE, _OPEN, _BEGUN = 0, 1, 2
 # A product with fewer multiply-adds of vectors than this is over before a helper has heard of it.
 _WORTH_SHARING = 2048
 
 
-def _product(
-    part: int,
-    parts: int,
-    rows: int,
-    a: int,
-    a_row: int,
-    a_step: int,
-    depth: int,
-    b: int,
-    b_row: int,
-    c: int,
-    c_row: int,
-    vectors: int,
-    add: int,
-    ahead: int,
-    ahead_step: int,
-) -> None:
-    """One part of the panels of c = a @ b, or +=. A row distance of 0 says that b, or c, is packed in panels.
+class Product(NamedTuple):
+    """c = a @ b, or +=. A row distance of 0 says that b, or c, is packed panel after panel."""
+
+    rows: int
+    a: int
+    a_row: int
+    a_step: int
+    depth: int
+    stretch: int
+    """A packed b is cut into stretches of this depth, each with panels of its own."""
+    b: int
+    b_row: int
+    c: int
+    c_row: int
+    vectors: int
+    add: int
+    ahead: int
+    ahead_step: int
+
+
+def _product(p: Product, part: int, parts: int) -> None:
+    """One part of the panels of a product.
 
     The memory bus would be idle, so it fetches from `ahead` on: the next step's tape, or else b's next panel.
     """
-    tiles, panels = (rows + TILE_ROWS - 1) // TILE_ROWS, (vectors + TILE_VECTORS - 1) // TILE_VECTORS
-    for index in range((part + 1) * panels // parts):
-        width = panel_vectors(vectors, TILE_VECTORS)
-        floats = width * LANES
-        following = b + (floats if b_row else depth * floats)
-        step = ahead_step if ahead_step or b_row else min(16, floats // tiles + 1)
-        if not ahead_step:
-            ahead = following
-        if index >= part * panels // parts:
-            b_step, c_step = b_row if b_row else floats, c_row if c_row else floats
-            panel(width, rows, a, a_row, a_step, b, b_step, c, c_step, depth, add, ahead, step)
-        b, c = following, c + (floats if c_row else rows * floats)
-        vectors, ahead = vectors - width, ahead + tiles * depth * step
+    rows, b_row, c_row, ahead, ahead_step = p.rows, p.b_row, p.c_row, p.ahead, p.ahead_step
+    tiles, panels = (rows + TILE_ROWS - 1) // TILE_ROWS, (p.vectors + TILE_VECTORS - 1) // TILE_VECTORS
+    first, end = part * panels // parts, (part + 1) * panels // parts
+    for start in range(0, p.depth, p.stretch):
+        depth, add = min(p.stretch, p.depth - start), p.add or start
+        a, b, c, vectors = p.a + start * p.a_step, p.b + start * p.vectors * LANES, p.c, p.vectors
+        for index in range(end):
+            width = panel_vectors(vectors, TILE_VECTORS)
+            floats = width * LANES
+            following = b + (floats if b_row else depth * floats)
+            step = ahead_step if ahead_step or b_row else min(16, floats // tiles + 1)
+            if not ahead_step:
+                ahead = following
+            if index >= first:
+                b_step, c_step = b_row if b_row else floats, c_row if c_row else floats
+                panel(width, rows, a, p.a_row, p.a_step, b, b_step, c, c_step, depth, add, ahead, step)
+            b, c = following, c + (floats if c_row else rows * floats)
+            vectors, ahead = vectors - width, ahead + tiles * depth * step
+        ahead_step = 0
 
 
 def _do_part(board: int, part: int) -> None:
     """Do a part of the posted product, unless another thread has begun it."""
-    line, posted = board + BOARD_HEAD + part * BOARD_LINE, board + _ARGUMENTS
+    line = board + BOARD_HEAD + part * BOARD_LINE
     if peek(line) == _OPEN and swap_if(line, _OPEN, _BEGUN):
-        _product(
-            part, word(board, 0), word(posted, 0), word(posted, 1), word(posted, 2), word(posted, 3),
-            word(posted, 4), word(posted, 5), word(posted, 6), word(posted, 7), word(posted, 8),
-            word(posted, 9), word(posted, 10), 0, 0,
-        )  # fmt: skip
+        _product(word(board, _POSTED), part, word(board, 0))
         publish(line, _DONE)
 
 
-def _lead(
-    board: int,
-    rows: int,
-    a: int,
-    a_row: int,
-    a_step: int,
-    depth: int,
-    b: int,
-    b_row: int,
-    c: int,
-    c_row: int,
-    vectors: int,
-    add: int,
-    ahead: int,
-    ahead_step: int,
-) -> None:
-    if not board or max(rows, TILE_ROWS) * depth * vectors < TILE_ROWS * _WORTH_SHARING:
-        _product(0, 1, rows, a, a_row, a_step, depth, b, b_row, c, c_row, vectors, add, ahead, ahead_step)
+def _lead(board: int, p: Product) -> None:
+    if not board or max(p.rows, TILE_ROWS) * p.depth * p.vectors < TILE_ROWS * _WORTH_SHARING:
+        _product(p, 0, 1)
     else:
         members = word(board, 0)
-        set_words(board + _ARGUMENTS, 0, rows, a, a_row, a_step, depth, b, b_row, c, c_row, vectors, add)
+        set_words(board, _POSTED, p)
         for part in range(members):
             publish(board + BOARD_HEAD + part * BOARD_LINE, _OPEN)
         for part in range(members):
@@ -121,6 +112,7 @@ def multiply(
     a: int,
     a_row: int,
     depth: int,
+    stretch: int,
     b: int,
     c: int,
     c_row: int,
@@ -130,14 +122,15 @@ def multiply(
     ahead_step: int,
 ) -> None:
     """c = a @ b, or +=, where b is packed panel after panel. `board` is 0 for a thread without a team."""
-    _lead(board, rows, a, a_row, 1, depth, b, 0, c, c_row, vectors, add, ahead, ahead_step)
+    ahead_step = 0 if board else ahead_step
+    _lead(board, record(rows, a, a_row, 1, depth, stretch, b, 0, c, c_row, vectors, add, ahead, ahead_step))
 
 
 def accumulate(
     board: int, rows: int, a: int, a_row: int, height: int, b: int, b_row: int, c: int, vectors: int
 ) -> None:
     """c += a.T @ b, where c is packed panel after panel."""
-    _lead(board, height, a, 1, a_row, rows, b, b_row, c, 0, vectors, 1, 0, 0)
+    _lead(board, record(height, a, 1, a_row, rows, max(rows, 1), b, b_row, c, 0, vectors, 1, 0, 0))
 
 
 class Gather(NamedTuple):

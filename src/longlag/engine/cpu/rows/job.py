@@ -57,7 +57,7 @@ class Job(NamedTuple):
 # of this step, the next, and the samples' last; a table of source and result rows, and this step's offsets.
 # Only the backward step uses the last four.
 STEP = (
-    "rows, going, tape, following, last, table, source_at, result_at, work, weights, tables, multiply, board, "
-    "arriving, leaving, kept, with_input"
+    "rows, going, tape, following, last, table, source_at, result_at, work, weights, tables, multiply, "
+    "board, arriving, leaving, kept, with_input"
 )
 OUTER = "rows, tape, kept, sums, accumulate, board"

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
+from longlag.engine.cpu.codegen.target import target
 from longlag.engine.cpu.routines import BOARD_HEAD, BOARD_LINE
 from longlag.engine.cpu.rows.job import Job
 from longlag.engine.cpu.rows.program import Program
@@ -18,9 +19,8 @@ from longlag.engine.weights import Unpacker
 
 # Weights of this many floats stay in a core's second-level cache.
 _CACHED_WEIGHTS = 1 << 16
-# From this many on they come from further away at every step, and a thread that read them all for fewer than
-# this many samples would mostly wait. Then threads take columns of the products, and not samples.
-_STREAMED_WEIGHTS, _ROWS_PER_READ = 1 << 19, 12
+# From this many on they come from the last level at every step, and from the second number on from memory.
+_STREAMED_WEIGHTS = 1 << 19, 1 << 22
 _KEPT_ROWS = 96
 
 
@@ -48,8 +48,9 @@ class RowKernel:
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         batch, time, _ = x.shape
         shares = shares_for(x, self._order.shape[0] + 64 * self._program.tape_width)
-        if self._order.shape[0] >= _STREAMED_WEIGHTS:
-            shares = min(shares, max(1, batch // _ROWS_PER_READ))
+        # A thread that read such weights for only a few samples would mostly wait, so it takes columns instead.
+        if distance := sum(self._order.shape[0] >= size for size in _STREAMED_WEIGHTS):
+            shares = min(shares, max(1, batch // (distance * target().lanes // 2)))
         each = -(-batch // shares)
         records = each * (time + 1) if keep else 3 * min(each, self._block)
         tape = buffers.empty(flat, shares, records * self._program.tape_width)

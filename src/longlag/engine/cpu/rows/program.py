@@ -7,7 +7,7 @@ import numpy as np
 
 from longlag.engine.cpu.codegen.target import TILE_ROWS, target
 from longlag.engine.cpu.moves import Tables, pairs
-from longlag.engine.cpu.products import depths, packed, packed_places, stride, vectors
+from longlag.engine.cpu.products import packed, packed_places, stretch, stride, vectors
 from longlag.engine.cpu.rows import job
 from longlag.engine.cpu.rows.memory import Memory, Place, runs
 from longlag.engine.cpu.rows.rowwise import RowWriter
@@ -60,10 +60,12 @@ class Program:
             row, column = memory.place_products(list(members))
             c, done = f"{plus(row, column)}, {memory.strides[row]}, {vectors(matrix.shape[1])}", 0
             with self.source.block("if with_input" if skippable else None):
-                for (name, start), depth in _stretches(operands):
-                    a = f"{plus(name, start)}, {memory.strides[name]}, {depth}"
+                for (name, start), depth in _joined(operands):
+                    a = f"{plus(name, start)}, {memory.strides[name]}, {depth}, {stretch(depth)}"
                     b = f"weights + {self.packer.add(packed(matrix[done : done + depth]))}"
-                    ahead = "0, 0" if skippable else self._ahead(depth, matrix.shape[1], memory.backward)
+                    ahead = (
+                        "0, 0" if skippable else self._ahead(stretch(depth), matrix.shape[1], memory.backward)
+                    )
                     self.source(f"call(multiply, board, rows, {a}, {b}, {c}, {int(done > 0)}, {ahead})")
                     done += depth
 
@@ -112,10 +114,10 @@ class Program:
         return [(i, places[r : r + i.shape[0], c : c + i.shape[1]]) for r, c, i in self.plan.outers]
 
 
-def _stretches(operands: Sequence[tuple[Place, int]]) -> list[tuple[Place, int]]:
-    """Sorted operands as stretches of one row each, joined and then cut to about the best depth."""
-    stretches = []
-    for row in dict.fromkeys(place[0] for place, _ in operands):
-        for start, length in runs((place[1], width) for place, width in operands if place[0] == row):
-            stretches += [((row, start + at), depth) for at, depth in depths(length)]
-    return stretches
+def _joined(operands: Sequence[tuple[Place, int]]) -> list[tuple[Place, int]]:
+    """Sorted operands, with those that lie side by side as one."""
+    return [
+        ((row, start), length)
+        for row in dict.fromkeys(place[0] for place, _ in operands)
+        for start, length in runs((place[1], width) for place, width in operands if place[0] == row)
+    ]

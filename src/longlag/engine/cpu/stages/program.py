@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from longlag.engine.cpu.moves import Tables
-from longlag.engine.cpu.products import depths, packed, packed_places, stride, vectors
+from longlag.engine.cpu.products import packed, packed_places, stretch, stride, vectors
 from longlag.engine.cpu.stages.job import SPAN
 from longlag.engine.cpu.stages.memory import Memory
 from longlag.engine.cpu.stages.step import StepWriter
@@ -201,13 +201,12 @@ class Program:
 
     def _write_product(self, operand: str, matrix: Indices, result: str, add: bool) -> None:
         height, width = matrix.shape
-        for start, depth in depths(height):
-            a, c = (
-                f"{plus(operand, start)}, {stride(height)}, {depth}",
-                f"{result}, {stride(width)}, {vectors(width)}",
-            )
-            b = f"weights + {self.memory.packer.add(packed(matrix[start : start + depth]))}"
-            self.source(f"call(job.multiply, 0, steps, {a}, {b}, {c}, {int(add or start > 0)}, 0, 0)")
+        a, b = (
+            f"{operand}, {stride(height)}, {height}, {stretch(height)}",
+            self.memory.packer.add(packed(matrix)),
+        )
+        c = f"{result}, {stride(width)}, {vectors(width)}"
+        self.source(f"call(job.multiply, 0, steps, {a}, weights + {b}, {c}, {int(add)}, 0, 0)")
 
     def _rows(self, stream: Node, gradient: bool = False) -> tuple[str, str]:
         return self.memory.start(stream, gradient), str(stride(stream.width))
