@@ -48,7 +48,7 @@ class RowKernel:
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         batch, time, _ = x.shape
         shares = shares_for(x, self._order.shape[0] + 64 * self._program.tape_width)
-        # A thread that read such weights for only a few samples would mostly wait, so it takes columns instead.
+        # A thread that read such weights for a few samples would mostly wait, so it takes columns instead.
         if distance := sum(self._order.shape[0] >= size for size in _STREAMED_WEIGHTS):
             shares = min(shares, max(1, batch // (distance * target().lanes // 2)))
         each = -(-batch // shares)
