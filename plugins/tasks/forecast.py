@@ -120,7 +120,7 @@ class Forecast(Regression, Stored):
         """Each row's inputs, and what an output of 1 is there in the target's own units."""
         sizes = np.ones(len(table.starts))
         if trained := self.fitted.get("sizes"):
-            sizes = np.array([trained.get(name, 0.0) for name in table.names or [None]])
+            sizes = np.array([trained.get(name, 0.0) for name in table.names] or [0.0])
             if new := int((sizes == 0).sum()):
                 data.note("A series that training did not name", "its first window gives its scale", new)
                 own = table.sizes(table.rows_before() <= self.length)

@@ -121,8 +121,11 @@ def test_page_shades_words_by_their_gradient_and_keeps_text_as_text(sweep, tmp_p
     assert "<img" not in page
     assert ">&lt;</span>" in page
 
-    run = load_run(sweep / "lstm")
-    symbols = [run.task.fitted["vocabulary"].index(word) + 1 for word in rows[0]["text"].lower().split()]
+    assert_shaded_by_gradient(page, load_run(sweep / "lstm"), rows[0]["text"])
+
+
+def assert_shaded_by_gradient(page, run, text):
+    symbols = [run.task.fitted["vocabulary"].index(word) + 1 for word in text.lower().split()]
     x = run.model.embed(torch.tensor([symbols])).detach().requires_grad_()
     bad, good = run.model.readout(run.model.stack(x)[0])[0, -1]
     norms = torch.autograd.grad(good - bad, x)[0][0].norm(dim=-1)
@@ -177,7 +180,7 @@ def test_changed_data_does_not_continue_a_run(sweep, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "more",
-    [[], ["task.carry=false"]],
+    [[], ["block=prenorm", "model.num_layers=2"], ["cell=attention", "block=prenorm", "task.carry=false"]],
 )
 def test_a_text_is_continued_as_by_reading_it_all_again(tmp_path, capsys, more):
     path, folder = made_up.language_model(tmp_path), str(tmp_path / "run")
@@ -218,3 +221,17 @@ def test_a_terminal_without_accents_still_gets_the_table(sweep, tmp_path, monkey
     assert main(["predict", str(sweep / "lstm"), str(tmp_path / "new.txt"), "-o", str(tmp_path)]) == 0
     assert b"lovely caf?" in terminal.buffer.getvalue()
     assert main(["predict", str(sweep / "lstm"), "--prompt", "a"]) == 1
+
+
+def test_words_are_shaded_through_blocks_and_both_directions(tmp_path):
+    path, more = made_up.text_classification(tmp_path), ["block=prenorm", "model.bidirectional=true"]
+    assert (
+        train("sst2", path, tmp_path / "run", "model.layers=[gru,attention]", "trainer.max_steps=2", *more)
+        == 0
+    )
+    (tmp_path / "new.txt").write_text("lovely film and it ran on\ndull\n")
+    assert (
+        main(["predict", str(tmp_path / "run"), str(tmp_path / "new.txt"), "-o", str(tmp_path / "out")]) == 0
+    )
+    page = (tmp_path / "out" / "new.txt.predictions.html").read_text(encoding="utf-8")
+    assert_shaded_by_gradient(page, load_run(tmp_path / "run"), "lovely film and it ran on")
