@@ -82,7 +82,7 @@ def run(
         for question, answer in modes.items():
             if answer and question in _record_of(cell).reads.calls:
                 raise Unsupported(f"its step calls torch.{question}")
-        if always or x.is_cuda or fused.cost.repays(*x.shape[:2], torch.is_grad_enabled()):
+        if always or x.is_cuda or fused.cost.repays(len(x), x.shape[1], torch.is_grad_enabled()):
             return fused.run(sources, x, state, lengths, outputs)
         return None
 
@@ -90,7 +90,7 @@ def run(
 def fused_for(cell: Cell, x: Tensor, state: State) -> tuple[Fused, list[Tensor]]:
     """The verified kernel for the cell as it is now, and the tensors that make up its constants."""
     refuse_context(x, state)
-    setting = [
+    setting: list[Any] = [
         x.device,
         x.is_cuda and kernels.gpu_precision(),
         torch.is_grad_enabled(),

@@ -20,8 +20,8 @@ def scored_outputs(
     """The top layer's outputs at the scored steps, `[scored, width]`, and the last state."""
     stack, batch = model.stack, scored.batch
     # One step more is kept, since a call of a single step would run eagerly.
-    start = int(batch.mask.any(0).byte().argmax()) - 1 if x.shape[1] > LONG and type(stack) is Stack else 0
-    if start < LONG:
+    start = int(batch.mask.any(0).byte().argmax()) - 1 if x.shape[1] > LONG else 0
+    if start < LONG or type(stack) is not Stack:
         y, state = stack(x, state, batch.lengths)
         return scored.pick(y), state
     state = stack.advance(x[:, :start], state, _within(batch.lengths, 0, start))

@@ -29,7 +29,8 @@ def gather(sources: Tensor, index: Tensor) -> Tensor:
     """`sources.sum(0)[index]` in one pass, on all threads. torch would use one."""
     (size,) = index.shape
     out = buffers.empty(sources, size)
-    job = Gather(0, *(address(part, sources) for part in (out, sources, index)), size, *sources.shape)
+    places = address(out, out), address(sources, out), address(index, out)
+    job = Gather(0, *places, size, len(sources), sources.shape[1])
     native.run(shared_routine("gather", sources), job, -(-size // GATHER_CHUNK))
     return out
 

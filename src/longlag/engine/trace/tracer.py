@@ -74,7 +74,7 @@ def digest(step: Step, constants: Callable[[Any], Any] = lambda indices: indices
         found.update(repr([node.op, node.shape, [number[arg] for arg in node.args]]).encode())
         for table in tables:
             found.update(
-                np.ascontiguousarray(constants(table) if node.op in ("weight", "product") else table)
+                np.asarray(constants(table) if node.op in ("weight", "product") else table).tobytes()
             )
     found.update(repr([number[root] for root in step.roots]).encode())
     return found.digest()

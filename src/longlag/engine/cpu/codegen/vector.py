@@ -191,8 +191,8 @@ def _rounds() -> list[tuple[list[int], list[int]]]:
 
 _SUM = _Reduction(lambda builder: builder.fadd, 0.0)
 _MAX = _Reduction(lambda builder: _inlined(builder, "maximum", functions.maximum), -inf)
-sum_into, sum_across, row_sum = map(builtin, (_SUM.into, _SUM.across, _SUM.whole))
-max_into, max_across, row_max = map(builtin, (_MAX.into, _MAX.across, _MAX.whole))
+sum_into, sum_across, row_sum = builtin(_SUM.into), builtin(_SUM.across), builtin(_SUM.whole)
+max_into, max_across, row_max = builtin(_MAX.into), builtin(_MAX.across), builtin(_MAX.whole)
 
 
 @builtin

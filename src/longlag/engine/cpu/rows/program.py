@@ -76,10 +76,8 @@ class Program:
                 self.source.block("if with_input" if node in optional else None),
                 self.source.block("for r in range(rows)"),
             ):
-                places = [
-                    (plus(memory.address(memory.home(arg)[0]), memory.home(arg)[1]), *rest)
-                    for arg, *rest in pairs(node)
-                ]
+                homes = [(memory.home(arg), to, taken) for arg, to, taken in pairs(node)]
+                places = [(plus(memory.address(name), at), to, taken) for (name, at), to, taken in homes]
                 self.tables.write_move(plus(memory.address(row), column), node.width, places)
 
     def _ahead(self, depth: int, columns: int, backward: bool) -> str:

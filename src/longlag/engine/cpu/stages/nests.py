@@ -12,7 +12,7 @@ from longlag.engine import tables
 from longlag.engine.cpu.codegen.target import target
 from longlag.engine.cpu.moves import loaded, stored
 from longlag.engine.cpu.products import vectors
-from longlag.engine.cpu.stages.schedule import Nest
+from longlag.engine.cpu.stages.schedule import Nest, Store
 from longlag.engine.graph import Node, Shape
 from longlag.engine.text import Source, expression, plus
 
@@ -58,43 +58,39 @@ class NestWriter:
         return outer or (self._last in node.attr and self._strip < self._shape[-1])
 
     def _write_strip(self, column: str, count: int) -> None:
-        self._column, self._count = column, count
+        self._column, self._count, turns = column, count, range(self._unroll)
         self._before = [
-            f"{self._total(n, k)} = {_identity(n, count)}"
-            for n in self._over_rows
-            for k in range(self._unroll)
+            f"{self._total(n, k)} = {_identity(n, count)}" for n in self._over_rows for k in turns
         ]
         self._lines: list[str] = []
         self._hoisted: set[Node] = set()
         looped = self._rows > self._unroll
-        for k in range(self._unroll):
-            self._row_index, self._at_hand = (
-                f"({plus('r' * looped, k)})" if looped and k else plus("r" * looped, k),
-                set(self._hoisted),
-            )
-            # A value is stored as soon as it exists, which frees its registers.
-            tasks = [(store.node.serial, store) for store in self._nest.stores]
-            for _, task in sorted(
-                [*tasks, *((n.serial, n) for n in self._nest.reductions)], key=lambda pair: pair[0]
-            ):
+        # A value is stored as soon as it exists, which frees its registers.
+        tasks: list[Store | Node] = [*self._nest.stores, *self._nest.reductions]
+        tasks.sort(key=lambda task: (task if isinstance(task, Node) else task.node).serial)
+        for k in turns:
+            self._row_index = f"(r + {k})" if looped and k else "r" if looped else str(k)
+            self._at_hand = set(self._hoisted)
+            for task in tasks:
                 if isinstance(task, Node):
                     self._reduce(task, k)
-                    continue
-                steps = tables.strides(task.table) or ()
-                address, value = (
-                    self._at(plus(task.address, int(task.table.flat[0])), steps),
-                    self._value(task.node),
-                )
-                value = f"{loaded(address, count, steps[-1] or 1)} + {value}" if task.add else value
-                self._lines.append(stored(address, value, steps[-1] or 1))
+                else:
+                    self._store(task)
         self._write(*self._before)
         with self._write.block(f"for r in range(0, {self._rows}, {self._unroll})" if looped else None):
             self._write(*self._lines)
         for node in self._over_rows:
-            totals = [self._total(node, k) for k in range(self._unroll)]
-            self._write(
-                self._into_result(node, [[functools.reduce(functools.partial(_combined, node), totals)]])
+            total = functools.reduce(
+                functools.partial(_combined, node), (self._total(node, k) for k in turns)
             )
+            self._write(self._into_result(node, [[total]]))
+
+    def _store(self, store: Store) -> None:
+        steps = tables.strides(store.table) or ()
+        address, step = self._at(plus(store.address, int(store.table.flat[0])), steps), steps[-1] or 1
+        value = self._value(store.node)
+        value = f"{loaded(address, self._count, step)} + {value}" if store.add else value
+        self._lines.append(stored(address, value, step))
 
     def _reduce(self, node: Node, k: int) -> None:
         values = [self._value(arg) for arg in node.args]

@@ -8,8 +8,6 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from longlag.engine.cpu.moves import Tables
 from longlag.engine.cpu.products import packed, packed_places, stretch, stride, vectors
 from longlag.engine.cpu.stages.job import SPAN
@@ -18,6 +16,7 @@ from longlag.engine.cpu.stages.step import StepWriter
 from longlag.engine.graph import Indices, Node, Step, aligned
 from longlag.engine.plan.stages.plan import Product, StagedPlan
 from longlag.engine.plan.stages.stage import Stage
+from longlag.engine.tables import strided
 from longlag.engine.text import Source, plus
 
 _ARGUMENTS = "fixed, tape, sums, steps"
@@ -133,22 +132,27 @@ class Program:
         with self._function(name, "fixed, sample"):
             if name == "enter":
                 self.source("clear(fixed, STATE)")
-            for index, stage in enumerate(self._plan.stages):
-                for part, source in stage.state.items() if isinstance(stage, Stage) else ():
-                    assert isinstance(stage, Stage)
-                    starts, size = _starts(stage.forward.carried)
-                    theirs = source.table(stage.groups).reshape(math.prod(stage.groups), -1)
-                    ours = self._state_starts[index] + starts[part] + np.arange(len(theirs))[:, None] * size
-                    ours, theirs = (ours + np.arange(theirs.shape[1])).ravel(), theirs.ravel()
-                    self.source(f"part = word(job.states, {2 * part + (name == 'leave')})")
-                    with self.source.block("if part"):
-                        self.source(f"part += sample * {theirs.size}")
-                        ends = (
-                            ("fixed", "part", ours, theirs)
-                            if name == "enter"
-                            else ("part", "fixed", theirs, ours)
-                        )
-                        self.tables.write_copy(*ends, add=False)
+            for part, ours, theirs in self._state_places():
+                self.source(f"part = word(job.states, {2 * part + (name == 'leave')})")
+                with self.source.block("if part"):
+                    self.source(f"part += sample * {theirs.size}")
+                    if name == "enter":
+                        self.tables.write_copy("fixed", "part", ours, theirs, add=False)
+                    else:
+                        self.tables.write_copy("part", "fixed", theirs, ours, add=False)
+
+    def _state_places(self) -> Iterator[tuple[int, Indices, Indices]]:
+        """Each part of the state, with the places of its elements at `fixed` and in the cell's tensor."""
+        for index, stage in enumerate(self._plan.stages):
+            if isinstance(stage, Stage):
+                (starts, size), groups = _starts(stage.forward.carried), math.prod(stage.groups)
+                for part, source in stage.state.items():
+                    first, width = self._state_starts[index] + starts[part], math.prod(source.shape)
+                    yield (
+                        part,
+                        strided((groups, width), (size, 1), first).ravel(),
+                        source.table(stage.groups).ravel(),
+                    )
 
     def _write_forward(self) -> None:
         plan, memory = self._plan, self.memory

@@ -80,9 +80,9 @@ class Schedule:
         self._keep_shared_values()
 
     def steps(self) -> list[Nest | Copy]:
-        nests = [(level, nest) for (level, _), nest in self._nests.items()]
-        copies = [(level, copy) for level, copies in self._copies.items() for copy in copies]
-        return [step for _, step in sorted([*nests, *copies], key=lambda pair: pair[0])]
+        steps: list[tuple[int, Nest | Copy]] = [(level, nest) for (level, _), nest in self._nests.items()]
+        steps += [(level, copy) for level, copies in self._copies.items() for copy in copies]
+        return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
 
     def _home(self, node: Node) -> str:
         if node not in self.homes:
