@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from longlag.engine.cpu.codegen import functions
 from longlag.engine.cpu.codegen.builder import INT, WORD, Builder, builtin
-from longlag.engine.cpu.codegen.lanes import Lanes, fma
+from longlag.engine.cpu.codegen.lanes import Lanes
 from longlag.engine.cpu.codegen.target import target
 
 LANES = target().lanes
@@ -151,7 +151,7 @@ class _Reduction(NamedTuple):
             if len(group) == 1:
                 new = self.combine(builder)(total, *group)
             else:
-                new = _inlined(builder, "fma", fma)(*group, total)
+                new = _inlined(builder, "fma", functions.fma)(*group, total)
             lanes = [lane + LANES * (lane >= count) for lane in range(LANES)]
             total = new if count == LANES else builder.shuffle(new, lanes, total)
         return Vector([total], LANES)
