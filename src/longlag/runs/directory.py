@@ -16,6 +16,8 @@ from longlag.errors import LonglagError
 from longlag.runs import format
 from longlag.runs.atomic import replacing
 
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be built without its C parser
+
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
@@ -85,7 +87,7 @@ class RunDirectory:
         """The stored config, with defaults for the keys that longlag has gained since."""
         path = self.path / format.CONFIG
         try:
-            return Config.parse(yaml.safe_load(path.read_bytes())) if path.is_file() else None
+            return Config.parse(yaml.load(path.read_bytes(), _SAFE_LOADER)) if path.is_file() else None
         except (LonglagError, yaml.YAMLError) as error:
             raise LonglagError(f"{path} is not the config of a longlag run: {error}") from None
 
