@@ -17,8 +17,8 @@ from longlag.models.model import SequenceModel, Sizes
 
 MODELS = {
     "prenorm": (["gru", "lstm"], ("prenorm", {"conv": 3}), False),
-    "attention between": (["gru", "attention", "gated_deltanet"], ("postnorm", {}), False),
-    "both directions": (["lstm", "mlstm"], ("prenorm", {"conv": 2}), True),
+    "attention between": (["gru", "attention", "gla"], ("postnorm", {}), False),
+    "both directions": (["lstm", "gru"], ("prenorm", {"conv": 2}), True),
     "no blocks": (["gru", "gru"], None, True),
 }
 LENGTHS = torch.tensor([6, 3, 5])

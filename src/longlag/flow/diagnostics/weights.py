@@ -93,7 +93,13 @@ def truncation(model: nn.Module, x: Any, mask: Tensor | None = None, loss: Loss 
                     whole.put(span.start, piece)
 
         origin = scored.backward(loss, visit=visit).origin
-        before = {call: call.run.states_before(range(call.run.x.shape[1])) for call in calls}
+        # Samples that keep in step read the states in order, which are then computed again and not all held.
+        before = {
+            call: call.run.states_before(range(call.run.x.shape[1]))
+            if len(origin[call.name].unique()) > 1
+            else None
+            for call in calls
+        }
         tail, norms = None, []
         # The far end comes first: the tail is then a sum, not a difference that rounding would swamp.
         for lag in reversed(range(max(int(origin[call.name].max()) for call in calls) + 1)):
@@ -147,20 +153,21 @@ def _split(flat: Tensor, weights: Iterable[Tensor]) -> list[Tensor]:
 def _part(
     call: Call,
     at: tuple[Tensor, Tensor],
-    before: State,
+    before: State | None,
     gradients: Sequence[Scaled | None],
     start: int,
     weights: list[Tensor],
 ) -> Scaled:
     """The weight gradient of the samples and steps `at`, `[1, 1, weights]`.
 
-    `before` are the states, and `gradients` those at the new states and the outputs, from step `start` on.
+    `gradients` are at the new states and the outputs. They begin at step `start`, as do the states `before`,
+    if those are given.
     """
     run, (samples, steps) = call.run, at
     if not len(samples):
         return Scaled.zeros(run.x.new_empty(1, 1, sum(weight.numel() for weight in weights)))
     here = samples, steps - start
-    x, old = run.x[at], [part[here] for part in before]
+    x, old = run.x[at], [*run.states_at(*at)] if before is None else [part[here] for part in before]
     for k, first in enumerate(call.initial or ()):
         if first.requires_grad:
             old[k] = first[samples].where(rows(steps == 0, old[k]), old[k])
