@@ -129,6 +129,25 @@ def edges(device: str) -> None:
     untuned(device, [(300, 1, 32), (300, 1, 256), (30, 1, 1024), (30, 32, 1024)], ["lstm", "gru"])
 
 
+def small_batches(device: str) -> None:
+    def calls(shape: Shape) -> list[Call]:
+        modules = layer("lstm", shape[2]), nn.LSTM(INPUTS, shape[2], batch_first=True)
+        return [training_step(module, shape, device) for module in modules]
+
+    shapes = [(300, 1, 450), (200, 2, 768), (250, 3, 400), (150, 6, 555), (100, 8, 1024)]
+    table("lstm at small batches against nn.LSTM", shapes, calls, device)
+
+
+def million(device: str) -> None:
+    print("\nlstm at batch 4 and width 24: microseconds a step, and MiB beyond the input and the output")
+    for length in (8000, 1_000_000):
+        (seconds,) = side_by_side([training_step(layer("lstm", 24), (length, 4, 24), device)], device)
+        module = "longlag.Recurrent(longlag.make_cell('lstm', 10, 24))"
+        setup = f"x, module = torch.randn(4, {length}, 10), {module}\nmodule(x[:, :2])[0].sum().backward()"
+        extra = fresh_process(setup, PEAK_KIB) / 1024 - 4 * length * 24 * 4 / 2**20
+        print(f"  length {length:<10}{1e6 * seconds / length:6.2f}{extra:6.0f}")
+
+
 def ceiling(device: str) -> None:
     print("\nlstm's share of the rate of a large matrix product, the better of MKL's and oneDNN's")
     size = 2048
@@ -207,7 +226,10 @@ def memory(device: str) -> None:
         )
 
 
-SECTIONS = {f.__name__: f for f in (peers, untuned, edges, ceiling, vanishing, compiling, memory, scan)}
+SECTIONS = {
+    f.__name__: f
+    for f in (peers, untuned, edges, small_batches, ceiling, vanishing, compiling, memory, million, scan)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(

@@ -87,8 +87,10 @@ CHECK = """import torch
 from engine_cells import *
 from longlag.engine.cpu.codegen import target
 {patch}
-for cell in stock_cell("lstm", 3, 37), ODD["norms"]():
+for cell in stock_cell("lstm", 3, 37), ODD["norms"](), stock_cell("gated_deltanet", 3, 76):
     assert_agrees(cell, *arguments(cell, 7, 9))
+call = arguments(cell, 2, 3)
+assert max(errors(*(results(cell, engine, *call, torch.float64) for engine in ("fused", "eager")))) < 1e-13
 print(target.target().lanes)"""
 
 
