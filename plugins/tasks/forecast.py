@@ -61,6 +61,11 @@ class Forecast(Regression, Stored):
     def table(self) -> "data.TimeSeries":
         return self.read(self.source)
 
+    @property
+    def values(self) -> np.ndarray:
+        """The target and the features, series by series in order of time, `[rows, columns]`."""
+        return self.table.values
+
     @cached_property
     def _split_of_row(self) -> np.ndarray:
         return self.table.splits(self.shares["val"], self.shares["test"])
@@ -113,7 +118,7 @@ class Forecast(Regression, Stored):
         }
 
     def fingerprint(self) -> str:
-        parts = self.table.values, self.table.starts[1:], np.flatnonzero(~self.table.known)
+        parts = self.values, self.table.starts[1:], np.flatnonzero(~self.table.known)
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
     def _encode(self, table: "data.TimeSeries") -> tuple[np.ndarray, np.ndarray]:
@@ -140,7 +145,7 @@ class Forecast(Regression, Stored):
         return windows
 
     def _targets(self, rows: np.ndarray) -> np.ndarray:
-        values, units = self.table.values[:, 0], self._encoded[1][rows]
+        values, units = self.values[:, 0], self._encoded[1][rows]
         changes = (values[rows] - values[rows - self.horizon]) / units
         return np.stack([changes, units][: 1 + ("sizes" in self.fitted)], 1)
 
