@@ -158,6 +158,19 @@ def stock_cell(name, input_size=3, hidden_size=19):
     return longlag.make_cell(name, input_size, hidden_size)
 
 
+MATRIX_CELLS = {
+    "deltanet": lambda head: longlag.make_cell("deltanet", 5, 2 * head, heads=2),
+    "gated_deltanet": lambda head: longlag.make_cell("gated_deltanet", 5, 2 * head, heads=2),
+    "deltaproduct": lambda head: longlag.make_cell("deltaproduct", 5, 2 * head, heads=2),
+    "gla": lambda head: longlag.make_cell("gla", 5, 2 * head, heads=2, key_size=head),
+    "mlstm": lambda head: longlag.make_cell("mlstm", 5, 2 * head, heads=4),
+    "mamba": lambda head: longlag.make_cell("mamba", 5, head, d_state=head),
+    "mamba2": lambda head: longlag.make_cell("mamba2", 5, head, heads=2, d_state=head),
+    "rglru": lambda head: longlag.make_cell("rglru", 5, 2 * head, heads=2),
+}
+"""The stock cells with a matrix in their state, by the size of a head."""
+
+
 def results(cell, engine, x, state, lengths, dtype=torch.float32, device="cpu"):
     """Output, last state, and the gradients of a random projection of them by everything, in float64."""
     cell = copy.deepcopy(cell).to(device, dtype)

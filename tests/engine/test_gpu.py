@@ -8,6 +8,7 @@ import pytest
 import torch
 from engine_cells import (
     CATALOGUE,
+    MATRIX_CELLS,
     ODD,
     STOCK,
     arguments,
@@ -39,9 +40,18 @@ def test_a_narrow_cell_agrees(name):
     check(ODD[name]() if name in ODD else stock_cell(name) if name in STOCK else catalogue_cell(name), 7, 11)
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", [name for name in STOCK if name not in MATRIX_CELLS])
 def test_a_wide_cell_agrees_in_full_float32(name):
     check(stock_cell(name, 21, 301), 37, 9)
+
+
+@pytest.mark.parametrize("head", [28, 64])
+@pytest.mark.parametrize("name", MATRIX_CELLS)
+def test_a_matrix_state_agrees_and_repeats(name, head):
+    cell = MATRIX_CELLS[name](head)
+    check(cell, 5, 37)
+    call = arguments(cell, 5, 37)
+    assert all(map(torch.equal, *(results(cell, "fused", *call, device="cuda") for _ in range(2))))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +73,8 @@ def test_tf32_agrees_to_its_own_precision_and_repeats(name, width, batch, monkey
 
 
 @pytest.mark.parametrize(
-    ("name", "inputs", "width"), [("lstm", 3, 19), ("lstm_layernorm", 21, 47), ("gru", 3, 201)]
+    ("name", "inputs", "width"),
+    [("lstm", 3, 19), ("lstm_layernorm", 21, 47), ("gru", 3, 201), ("mlstm", 5, 56)],
 )
 def test_odd_sizes(name, inputs, width, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
@@ -118,6 +129,16 @@ def test_an_infinite_input_saturates_the_gates(width, precision, monkeypatch):
     x[1, :, 0], x[2, 3, 1] = torch.inf, -torch.inf
     fused, eager = (Recurrent(cell, engine)(x)[0] for engine in ("fused", "eager"))
     torch.testing.assert_close(fused, eager, rtol=0, atol=2e-3)
+
+
+def test_a_kernel_that_ends_cuda_is_named_as_the_cause():
+    code = """import torch, longlag
+from longlag.engine.gpu.card import Card
+# An index out of range fails an assertion on the card, which ends CUDA for this process alone.
+Card.launch = lambda *_: torch.zeros(1).cuda()[torch.tensor([5]).cuda()]
+longlag.Recurrent(longlag.make_cell("rnn", 3, 8)).cuda()(torch.randn(2, 5, 3).cuda())"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode and "LonglagError" in result.stderr and "engine=eager" in result.stderr
 
 
 def test_jobs_and_streams_that_share_the_card_all_finish():

@@ -14,6 +14,7 @@ from longlag.cell import Cell, State
 from longlag.engine import function, kernels
 from longlag.engine.context import refuse_context
 from longlag.engine.cpu.cost import Cost
+from longlag.engine.gpu import faults
 from longlag.engine.graph import Unsupported
 from longlag.engine.segments import in_segments
 from longlag.engine.tap import Tapped
@@ -108,7 +109,8 @@ def fused_for(cell: Cell, x: Tensor, state: State) -> tuple[Fused, list[Tensor]]
             raise Unsupported("one of its attributes looks different each time that it is read")
         fused, tensors, sources = found
         if len(x) not in fused.by_batch:
-            fused.by_batch[len(x)] = _first_use(fused, cell, tensors, state)
+            with faults.watching(x.device, type(cell).__name__):
+                fused.by_batch[len(x)] = _first_use(fused, cell, tensors, state)
     if refusal := fused.by_batch[len(x)]:
         raise Unsupported(refusal)
     return fused, sources

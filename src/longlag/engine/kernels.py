@@ -1,6 +1,5 @@
 """Builds the kernel for a traced step. Steps with the same graph share one, whatever their cells."""
 
-import importlib.util
 from collections import OrderedDict
 from collections.abc import Hashable
 
@@ -8,7 +7,8 @@ import torch
 
 from longlag.engine.cpu.cost import Cost
 from longlag.engine.function import Kernel
-from longlag.engine.graph import Step, Unsupported
+from longlag.engine.gpu import build as gpu
+from longlag.engine.graph import Step
 from longlag.engine.trace.tracer import digest
 
 _MOST_KERNELS = 64
@@ -31,12 +31,7 @@ def _build(step: Step, device: torch.device) -> Kernel:
         from longlag.engine.cpu.stages.kernel import StagedKernel
 
         return StagedKernel(step) if Cost.of(step).suits_stages else RowKernel(step)
-    if importlib.util.find_spec("triton") is None:
-        raise Unsupported("GPU kernels need Triton, which is not installed")
-    from longlag.engine.gpu.kernel import GpuKernel
-
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    return GpuKernel(step, device, gpu_precision(), multiprocessors)
+    return gpu.kernel_for(step, device, gpu.card_of(device), gpu_precision())
 
 
 def gpu_precision() -> str:

@@ -72,10 +72,10 @@ class Plan:
     outers: list[tuple[int, int, Indices]]
     """For each block of weights: its operand's column on the tape, its cotangent's, and its indices."""
     trainable: NDArray[np.bool_]
-    projection: Indices | None
-    """If set, the input is multiplied by this matrix beforehand, for all steps at once."""
+    projections: list[tuple[int, Indices]]
+    """Matrices that multiply the input beforehand, for all steps at once, each with its first column."""
     keeps_input: bool
-    """Whether the input itself follows its projection."""
+    """Whether the input itself follows its projections."""
     input_width: int
     state_widths: list[int]
     output_width: int
@@ -97,10 +97,10 @@ def make_plan(step: Step, project: bool = False, for_gpu: bool = False) -> Plan:
     there the values that are compared go on the tape.
     """
     outputs, new_state = pieces.cut(step)
-    roots, projection, keeps_input = [*outputs, *new_state], None, True
+    roots, projections, keeps_input = [*outputs, *new_state], list[tuple[int, Indices]](), True
     if project:
-        roots, projection, keeps_input = products.hoist(roots, step.input.width)
-    input_width = (0 if projection is None else projection.shape[1]) + keeps_input * step.input.width
+        roots, projections, keeps_input = products.hoist(roots)
+    input_width = sum(matrix.shape[1] for _, matrix in projections) + keeps_input * step.input.width
     roots = fuse_multiplies(products.merge(roots))
     emitted, carried = offsets(roots[: len(outputs)]), offsets(roots[len(outputs) :])
     d_input, d_state, outers = _backward(emitted, carried, step.trainable)
@@ -136,7 +136,7 @@ def make_plan(step: Step, project: bool = False, for_gpu: bool = False) -> Plan:
             (tape_column(o.operand), kept_at[g], o.indices) for o, g in zip(outers, cotangents, strict=True)
         ],
         trainable=step.trainable,
-        projection=projection,
+        projections=projections,
         keeps_input=keeps_input,
         input_width=input_width,
         state_widths=state_widths,

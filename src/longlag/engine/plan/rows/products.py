@@ -1,11 +1,12 @@
 """Rearranges matrix products: fewer and larger ones in the loop, and the input's outside it."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from longlag.engine.graph import (
-    ZERO,
     Indices,
     Node,
     ancestors,
@@ -43,32 +44,33 @@ def merge(roots: Sequence[Node]) -> list[Node]:
     return rewrite(roots, rule)
 
 
-def hoist(roots: Sequence[Node], input_width: int) -> tuple[list[Node], Indices | None, bool]:
+def hoist(roots: Sequence[Node]) -> tuple[list[Node], list[tuple[int, Indices]], bool]:
     """Take the products of the input out of the step.
 
-    The step's input becomes the old one times the returned matrix, followed by the old one if the flag is
-    set. The matrix is None if the step has no such product.
+    Each returned matrix multiplies the input's columns from the one given with it. The step's input becomes
+    their results side by side, followed by the old input if the flag is set.
     """
-    blocks: list[Indices] = []
-    nodes = ancestors(roots)
-    width = sum(n.width for n in nodes if n.op == "product" for arg in n.args if arg.op == "input")
+    matrices: dict[tuple[int, int], list[tuple[Node, Indices]]] = defaultdict(list)
+    for node in ancestors(roots):
+        for arg, matrix in terms(node) if node.op == "product" else []:
+            if arg.op == "input":
+                matrices[arg.attr, arg.width].append((node, matrix))
+    projected: dict[Node, list[Node]] = defaultdict(list)
+    width = 0
+    for node, _ in itertools.chain(*matrices.values()):
+        projected[node].append(row("input", node.width, attr=width))
+        width += node.width
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.op == "input":
             return row("input", node.width, attr=width + node.attr)
         if node.op != "product":
             return None
-        parts = []
-        for old, matrix in terms(node):
-            if old.op == "input":
-                parts.append(row("input", node.width, attr=sum(block.shape[1] for block in blocks)))
-                margins = (old.attr, input_width - old.attr - old.width), (0, 0)
-                blocks.append(np.pad(matrix, margins, constant_values=ZERO))
         rest = [
             (new, matrix) for new, (old, matrix) in zip(args, terms(node), strict=True) if old.op != "input"
         ]
-        return total([product(rest), *parts] if rest else parts)
+        return total([product(rest), *projected[node]] if rest else projected[node])
 
     roots = rewrite(roots, rule)
     raw = any(node.op == "input" and node.attr >= width for node in ancestors(roots))
-    return roots, np.concatenate(blocks, axis=1) if blocks else None, raw
+    return roots, [(at, np.hstack([m for _, m in found])) for (at, _), found in matrices.items()], raw

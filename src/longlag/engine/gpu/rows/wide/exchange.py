@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from longlag.engine.gpu.tiling import BLOCK, Split, Tiles
-from longlag.engine.gpu.writer import IDENTITY
+from longlag.engine.gpu.rows.wide.tiling import BLOCK, Split, Tiles
+from longlag.engine.gpu.rows.writer import IDENTITY
 from longlag.engine.graph import Node, aligned
 from longlag.engine.text import Source
 
@@ -18,15 +18,15 @@ class Exchange:
         self._layout, self._write = layout, write
         self._block = BLOCK * layout.samples
         self._homes: dict[Split | Node, int] = {}
-        self.words = 0
+        self.floats = 0
         """The size of one half."""
         for owner in owners:
-            self._homes[owner] = self.words
+            self._homes[owner] = self.floats
             parts = aligned(layout.samples * layout.programs)
-            self.words += owner.rows * self._block if isinstance(owner, Split) else parts
+            self.floats += owner.rows * self._block if isinstance(owner, Split) else parts
 
     def write_half(self, step: str) -> None:
-        self._write(f"half = work + (2 * tl.program_id(1) + ({step}) % 2) * {self.words}")
+        self._write(f"half = work + (2 * tl.program_id(1) + ({step}) % 2) * {self.floats}")
 
     def write_operands(self, split: Split, column: str, values: Sequence[str], mask: str) -> None:
         """Send one column of each operand."""
@@ -34,7 +34,7 @@ class Exchange:
         self._write(f"place = half + ({place})")
         for index, value in enumerate(values):
             start = self._homes[split] + index * aligned(split.segment.depth, BLOCK) // BLOCK * self._block
-            sent = f"fn.rounded({value})" if self._layout.precision == "tf32" else value
+            sent = f"language.rounded({value})" if self._layout.precision == "tf32" else value
             self._write(f"tl.store(place + {start}, {sent}, {mask})")
 
     def operand(self, split: Split, eight: int, row: int) -> str:

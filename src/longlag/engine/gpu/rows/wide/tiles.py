@@ -8,9 +8,9 @@ import itertools
 
 import numpy as np
 
-from longlag.engine.gpu.exchange import Exchange
-from longlag.engine.gpu.tiling import BLOCK, SUMS_BYTES, Split, Tiles
-from longlag.engine.gpu.writer import Writer
+from longlag.engine.gpu.rows.wide.exchange import Exchange
+from longlag.engine.gpu.rows.wide.tiling import BLOCK, SUMS_BYTES, Split, Tiles
+from longlag.engine.gpu.rows.writer import Writer
 from longlag.engine.graph import Node, aligned
 from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.text import Source
@@ -27,7 +27,7 @@ class TilesWriter(Writer):
         self._all_splits = [split for splits in self._splits for split in splits]
         reductions = [node for stage in range(len(self.stages)) for node in self.reductions(stage)]
         self.exchange = Exchange(layout, [*self._all_splits, *reductions], write)
-        self.work_words = 2 * self.exchange.words
+        self.work_floats = 2 * self.exchange.floats
         self._quads: dict[tuple[Split, int, int, int], str] = {}
         self._sums_at = {
             split: sum(earlier.sums_bytes for earlier in splits[:index])
@@ -57,13 +57,13 @@ class TilesWriter(Writer):
             f"sample, lane = thread // {self.layout.lanes}, thread % {self.layout.lanes}",
             f"own_weights = weights + 4 * (program * {self.threads} + thread)",
             f"shared = ptx.shared_memory({self._eight_bytes * self.layout.samples // 8})",
-            f"own_sums = shared + warp * {SUMS_BYTES} + fn.quad_place(thread % 32 // 4, thread % 4)",
+            f"own_sums = shared + warp * {SUMS_BYTES} + language.quad_place(thread % 32 // 4, thread % 4)",
         )
 
     def write_tile(self, tile: str) -> None:
         self.write(f"b = ({tile} * {self.layout.samples} + sample).to(tl.int64)")
         self.write("length = tl.where(b < batch, time, 0)")
-        with self.write.block("if fn.given(lengths)"):
+        with self.write.block("if language.given(lengths)"):
             self.write("length = tl.load(lengths + b, b < batch, 0).to(tl.int32)")
 
     def load_matrices(self, stage: int) -> None:
@@ -114,11 +114,11 @@ class TilesWriter(Writer):
     def _multiply(self, split: Split, eight: int, row: int) -> None:
         write, layout = self.write, self.layout
         if layout.precision != "tf32":
-            write(f"x = {', '.join(f'fn.of_sample(x, thread, {turn})' for turn in range(8))}")
+            write(f"x = {', '.join(f'language.of_sample(x, thread, {turn})' for turn in range(8))}")
         for column in range(split.warp_columns):
             low, high = (self._quads[split, row, column, half] for half in range(2))
             before = f"sums{column}" if row else "(zero, zero, zero, zero)"
-            write(f"sums{column} = fn.{layout.precision}_block({low}, {high}, x, {before})")
+            write(f"sums{column} = language.{layout.precision}_block({low}, {high}, x, {before})")
             if row == split.warp_rows - 1:
                 offset = eight * self._eight_bytes + self._sums_at[split] + column * layout.warps * SUMS_BYTES
                 mask = f"warp < {split.columns * split.slices - column * layout.warps}"
@@ -134,7 +134,7 @@ class TilesWriter(Writer):
                     f"sums{number}_{slot}",
                     f"sample // 8 * {self._eight_bytes} + m // 16 * {pitch}",
                 )
-                within = "fn.quad_place(m % 8, sample % 8 // 2) + m % 16 // 8 * 8 + sample % 2 * 4"
+                within = "language.quad_place(m % 8, sample % 8 // 2) + m % 16 // 8 * 8 + sample % 2 * 4"
                 self.write(f"m = tl.minimum(lane + {slot * self.layout.lanes}, {share - 1})")
                 self.write(f"{place} = shared + {block} + {within}")
                 for index, node in enumerate(split.segment.matrices):

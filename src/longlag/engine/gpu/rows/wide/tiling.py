@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from longlag.engine.gpu.segments import Segment, segments
-from longlag.engine.gpu.writer import SHARED_BYTES
+from longlag.engine.gpu.rows.segments import Segment, segments
+from longlag.engine.gpu.rows.writer import SHARED_BYTES
 from longlag.engine.graph import Node, Unsupported, aligned
 
 BLOCK = 16

@@ -19,7 +19,6 @@ ARGUMENTS = {
     "source_time": "i64",
     "batch": "i32",
     "time": "i32",
-    "launch": "i32",
 }
 # Memory takes several steps to answer.
 _PREFETCH_STEPS = 8
@@ -95,7 +94,7 @@ class Streams:
         loop = self._loop
         for node in nodes:
             for array, column in self._stores.get(node, []):
-                wanted = "live & fn.given(tape)" if array == "tape" else "live"
+                wanted = "live & language.given(tape)" if array == "tape" else "live"
                 for slot in range(loop.slots(node.width)):
                     place = f"{array}{node.width} + {column + slot * loop.stride(node.width)}"
                     self._write(

@@ -2,9 +2,9 @@
 
 import contextlib
 
-from longlag.engine.gpu.program import Layout, writer_for
-from longlag.engine.gpu.rows import Rows
-from longlag.engine.gpu.tiling import BLOCK, Tiles
+from longlag.engine.gpu.rows.narrow import Narrow
+from longlag.engine.gpu.rows.program import Layout, writer_for
+from longlag.engine.gpu.rows.wide.tiling import BLOCK, Tiles
 from longlag.engine.graph import Unsupported, ancestors
 from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.text import Source
@@ -22,7 +22,7 @@ def layouts(plan: Plan, batch: int, multiprocessors: int, precision: str) -> lis
     """The layouts to try: the best, then the best of the other kind."""
     width = max(node.width for step in (plan.forward, plan.backward) for node in ancestors(step.roots()))
     counts = sorted({-(-width // (BLOCK * blocks)) for blocks in (1, 2, 3, 4, 6, 8)})
-    candidates: list[Layout] = [Rows(warps) for warps in (1, 2, 4, 8, 16, 32)]
+    candidates: list[Layout] = [Narrow(warps) for warps in (1, 2, 4, 8, 16, 32)]
     candidates += [Tiles(samples, programs, precision) for programs in counts for samples in (8, 16, 32)]
     costs = {}
     for layout in (layout for layout in candidates if layout.slots(width) <= _MOST_SLOTS):
@@ -40,13 +40,15 @@ def cycles(layout: Layout, plan: Plan, backward: bool, batch: int, multiprocesso
     weights, stages = writer.thread_weights(), [stage.mixed for stage in writer.stages[1:]]
     if weights > _MOST_WEIGHTS:
         raise Unsupported("it has too many weights for this layout")
-    parts = [p for s in stages for p in (layout.groups(s) if isinstance(layout, Rows) else layout.splits(s))]
+    parts = [
+        p for s in stages for p in (layout.groups(s) if isinstance(layout, Narrow) else layout.splits(s))
+    ]
     elementwise = 4 * sum(layout.slots(node.width) for node in writer.nodes) * max(1, layout.warps / 4)
     busy = sum(part.cycles() for part in parts) + elementwise
     # A warp reads a weight a cycle from the first-level cache, and the second takes four times as long.
     streamed = max(0, weights - writer.registers()) * layout.warps
     streamed *= 4 if 128 * streamed > _CACHE_BYTES else 1
-    if isinstance(layout, Rows):
+    if isinstance(layout, Narrow):
         # Programs on one multiprocessor share its time, but wait together.
         together = max(1, 2048 // (layout.warps * min(255, 255 - writer.registers() + weights)))
         programs = -(-batch // multiprocessors)

@@ -1,6 +1,6 @@
 """The GPU instructions that Triton has no words for. Each argument has one element a thread, or is a number.
 
-Triton's interpreter cannot run these, so the tests give it NumPy versions.
+Triton's interpreter cannot run these, so the tests run the compiled PTX on an emulator.
 """
 
 import triton
@@ -72,12 +72,6 @@ def mma(a: tl.tuple, b0: tl.tensor, b1: tl.tensor, c: tl.tuple) -> tl.tuple:
     )
     arguments = [a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]]
     return tl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", arguments, _QUAD, False, 1)
-
-
-@triton.jit
-def tf32(x: tl.tensor) -> tl.tensor:
-    """The bits of the nearest tf32. Cutting the rest off would shrink a gradient at every step."""
-    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.int32, True, 1)
 
 
 @triton.jit

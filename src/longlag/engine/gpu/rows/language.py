@@ -1,9 +1,10 @@
-"""The functions that generated GPU kernels call. Each tensor has one element a thread."""
+"""The functions that only row kernels call. Each tensor has one element a thread."""
 
 import triton
 import triton.language as tl
 
-from longlag.engine.gpu import ptx
+from longlag.engine.gpu.functions import tanh_given
+from longlag.engine.gpu.rows import ptx
 
 GATHERED = tl.constexpr(512)
 
@@ -15,60 +16,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    # The usual formula cancels near zero, so a fitted polynomial takes over there.
-    s = x * x
-    near = -0.33333289 + s * (0.13331613 + s * (-0.053753689 + s * (0.020684544 - s * 0.0057560923)))
-    far = 1.0 - 2.0 * ptx.reciprocal(1.0 + ptx.exp2(x * 2.8853900817779268))
-    return tl.where(s < 0.38, x + x * s * near, far)
-
-
-@triton.jit
-def expm1(x: tl.tensor) -> tl.tensor:
-    half = tanh(0.5 * x)
-    return tl.where(tl.abs(x) < 1.0, 2.0 * half / (1.0 - half), tl.exp(x) - 1.0)
-
-
-@triton.jit
-def log1p(x: tl.tensor) -> tl.tensor:
-    u = x + 1.0
-    return tl.log(u) + tl.where(tl.abs(x) < 1.0, (x - (u - 1.0)) / u, 0.0)
-
-
-@triton.jit
-def pow(x: tl.tensor, power: tl.tensor) -> tl.tensor:
-    size = tl.where(power == 0.0, 1.0, tl.exp(power * tl.log(tl.abs(x))))
-    signed = tl.where(tl.floor(0.5 * power) == 0.5 * power, size, -size)
-    return tl.where(x < 0.0, tl.where(tl.floor(power) == power, signed, tl.sqrt(x)), size)
-
-
-@triton.jit
-def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a % b
-
-
-@triton.jit
-def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def lt(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where(a < b, 1.0, 0.0)
-
-
-@triton.jit
-def le(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where(a <= b, 1.0, 0.0)
-
-
-@triton.jit
-def eq(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where(a == b, 1.0, 0.0)
-
-
-@triton.jit
-def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where(condition != 0.0, a, b)
+    return tanh_given(x, 1.0 - 2.0 * ptx.reciprocal(1.0 + ptx.exp2(x * 2.8853900817779268)))
 
 
 @triton.jit
@@ -89,7 +37,12 @@ def dot4(w: tl.tuple, x: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded(x: tl.tensor) -> tl.tensor:
-    return ptx.tf32(x).to(tl.float32, bitcast=True)
+    """The nearest tf32. Cutting the rest off would shrink a gradient at every step.
+
+    The instruction for this is missing before sm_80, where `gather` has to compile too.
+    """
+    nearest = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, nearest.to(tl.float32, bitcast=True), float("nan"))
 
 
 @triton.jit
@@ -98,11 +51,7 @@ def gather(source: tl.tensor, order: tl.tensor, weights: tl.tensor, size: int) -
     place = tl.program_id(0) * GATHERED + tl.arange(0, GATHERED)
     index = tl.load(order + place, place < size, 0)
     value = tl.load(source + tl.maximum(index, ~index))
-    tl.store(
-        weights + place,
-        tl.where(index < 0, rounded(value), value),
-        place < size,
-    )
+    tl.store(weights + place, tl.where(index < 0, rounded(value), value), place < size)
 
 
 # A block product is a warp's `[16 columns, 16 rows] @ [16 rows, 8 samples]`, added to `total`. Thread 4g + q

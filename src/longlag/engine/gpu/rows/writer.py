@@ -11,25 +11,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from longlag.engine.gpu.streams import ARGUMENTS, Streams
+from longlag.engine.gpu.rows.streams import ARGUMENTS, Streams
+from longlag.engine.gpu.source import elementwise, number
 from longlag.engine.graph import REDUCTIONS, Indices, Node, ancestors, terms
 from longlag.engine.plan.rows.nodes import ONE
 from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.plan.rows.schedule import Stage, schedule
-from longlag.engine.text import Source, expression
+from longlag.engine.text import Source
 from longlag.engine.weights import Packer
 
-HEADER = (
-    "import triton",
-    "import triton.language as tl",
-    "",
-    "from longlag.engine.gpu import language as fn",
-    "from longlag.engine.gpu import ptx",
-)
 # What a kernel can declare on any card, less some for Triton.
 SHARED_BYTES = 47 * 1024
 IDENTITY = {"sum": "0.0", "max": "-float('inf')"}
-_BUILT_IN = ("abs", "cos", "erf", "exp", "floor", "fma", "log", "sin", "sqrt")
+# These lie on the way from one step to the next in most cells, and `language` has shorter code for them.
+_GATES = ("sigmoid", "tanh")
 
 
 def balanced(addends: Sequence[str]) -> str:
@@ -52,7 +47,7 @@ class Writer(ABC):
         self.step = plan.backward if backward else plan.forward
         self.stages = self.scheduled()
         self.nodes = ancestors([*self.step.roots(), ONE])
-        self.work_words = 0
+        self.work_floats = 0
         """The global memory that the programs of one tile of samples talk through."""
         self.launches = 0
         """For each step, after the first launch."""
@@ -90,7 +85,9 @@ class Writer(ABC):
         write = self.write
         parts = "".join(f", {end}{k}" for end in ("start", "end") for k in range(len(self.plan.state_widths)))
         write("", "", "@triton.jit")
-        with write.block(f"def {'backward' if self.backward else 'forward'}({', '.join(ARGUMENTS)}{parts})"):
+        with write.block(
+            f"def {'backward' if self.backward else 'forward'}({', '.join(ARGUMENTS)}{parts}, launch)"
+        ):
             write(f"thread, zero = tl.arange(0, {self.threads}), tl.full(({self.threads},), 0.0, tl.float32)")
             self.write_threads()
             for width in sorted({node.width for node in self.nodes}):
@@ -129,7 +126,7 @@ class Writer(ABC):
 
     def write_first_state(self) -> None:
         for name, node, slot, place in self.state():
-            mask = f"fn.given(start{place.split()[0]}) & (b < batch) & in{node.width}_{slot}"
+            mask = f"language.given(start{place.split()[0]}) & (b < batch) & in{node.width}_{slot}"
             self.write(f"{name} = tl.load(start{place}, {mask}, 0.0)")
 
     def write_step_start(self) -> None:
@@ -175,7 +172,7 @@ class Writer(ABC):
 
     def write_reduction(self, node: Node, parts: Sequence[str], lanes: int) -> None:
         """Reduce a thread's parts, then those of `lanes` neighbours."""
-        name, function = self.name(node), "fn.add" if node.op == "sum" else "fn.maximum"
+        name, function = self.name(node), "language.add" if node.op == "sum" else "fn.maximum"
         self.write(f"{name} = {parts[0]}", *(f"{name} = {function}({name}, {part})" for part in parts[1:]))
         for level in range(lanes.bit_length() - 1):
             self.write(f"{name} = {function}({name}, ptx.shuffle({name}, {1 << level}))")
@@ -224,8 +221,8 @@ class Writer(ABC):
             name, columns = self.name(node, slot), f"c{node.width}_{slot}, in{node.width}_{slot}"
             self.write(*(f"{name}{k} = tl.load(weights + {at} + {columns}, 0.0)" for k, at in starts.items()))
             if node.op in ("literal", "one"):
-                number = 1.0 if node.op == "one" else node.attr
-                self.write(f"{name} = tl.full(zero.shape, float('{number}'), tl.float32)")
+                value = number(1.0 if node.op == "one" else node.attr)
+                self.write(f"{name} = tl.full(zero.shape, {value}, tl.float32)")
 
     def _write_products(self, nodes: Sequence[Node], addends: dict[Node, list[list[str]]]) -> None:
         for node in (node for node in nodes if node.op == "product"):
@@ -235,10 +232,11 @@ class Writer(ABC):
                 self.write(f"{name} = {balanced(scaled + (addends[node][slot] if node in addends else []))}")
 
     def _write_elementwise(self, node: Node) -> None:
-        module = "tl." if node.op in _BUILT_IN else "fn."
         for slot in range(self.slots(node.width)):
             if node.op == "spread":
                 value = self.name(node.args[0])
+            elif node.op in _GATES:
+                value = f"language.{node.op}({self.name(node.args[0], slot)})"
             else:
-                value = expression(node.op, [self.name(arg, slot) for arg in node.args], module)
+                value = elementwise(node.op, [self.name(arg, slot) for arg in node.args])
             self.write(f"{self.name(node, slot)} = {value}")

@@ -8,11 +8,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from longlag.engine.gpu.tiles import TilesWriter
+from longlag.engine.gpu.rows.wide.tiles import TilesWriter
 from longlag.engine.plan.rows.schedule import Stage, schedule
 
 
-class RelayWriter(TilesWriter):
+class LaunchesWriter(TilesWriter):
     def scheduled(self) -> list[Stage]:
         stages = schedule(self.step)
         return stages if len(stages) > 1 else [*stages, Stage()]  # a step takes at least one launch
@@ -27,7 +27,7 @@ class RelayWriter(TilesWriter):
             f"steps, i, stage = time, (launch + {last - 1}) // {last} - 1, (launch + {last - 1}) % {last} + 1"
         )
         write(
-            f"spill = work + 2 * tl.num_programs(1) * {self.exchange.words} + thread",
+            f"spill = work + 2 * tl.num_programs(1) * {self.exchange.floats} + thread",
             f"spill += (tl.program_id(1) * {self.layout.programs} + program) * {self.threads}",
             f"pitch = tl.num_programs(1).to(tl.int64) * {self.layout.programs * self.threads}",
         )
@@ -51,7 +51,7 @@ class RelayWriter(TilesWriter):
             self._leave_for(1)
         with write.block(f"if (stage == {last}) & (i + 1 == time)"):
             self.write_last_state()
-        self.work_words += len(self._places) * self.layout.programs * self.threads
+        self.work_floats += len(self._places) * self.layout.programs * self.threads
 
     def _enter(self, step: str) -> None:
         self.streams.write_start(step)

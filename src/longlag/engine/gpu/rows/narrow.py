@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from longlag.engine.gpu.segments import Segment, segments
-from longlag.engine.gpu.writer import SHARED_BYTES, Writer, balanced
+from longlag.engine.gpu.rows.segments import Segment, segments
+from longlag.engine.gpu.rows.writer import SHARED_BYTES, Writer, balanced
 from longlag.engine.graph import Node, Unsupported, aligned
 from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.text import Source
@@ -23,7 +23,7 @@ _CHAINS = 4
 
 
 @dataclass(frozen=True)
-class Rows:
+class Narrow:
     warps: int
 
     def slots(self, width: int) -> int:
@@ -51,7 +51,7 @@ class Group:
     More outputs mean fewer operands to read, but more sums to pass between threads.
     """
 
-    layout: Rows
+    layout: Narrow
     segments: list[Segment]
     outputs: int
 
@@ -84,10 +84,10 @@ class Group:
         return issue + warps * (2 * reads + shuffles) + 25 * (levels + (self.outputs > 1))
 
 
-class RowsWriter(Writer):
+class NarrowWriter(Writer):
     ragged, spare = False, 50
 
-    def __init__(self, layout: Rows, plan: Plan, backward: bool, write: Source, weights: Packer) -> None:
+    def __init__(self, layout: Narrow, plan: Plan, backward: bool, write: Source, weights: Packer) -> None:
         self.layout = layout
         super().__init__(plan, backward, layout.warps, write, weights)
         self._groups = [layout.groups(stage.mixed) for stage in self.stages]
@@ -126,7 +126,7 @@ class RowsWriter(Writer):
         for group in (group for groups in self._groups for group in groups):
             self._load_matrices(group)
         write("b, length = tl.program_id(0).to(tl.int64), time")
-        with write.block("if fn.given(lengths)"):
+        with write.block("if language.given(lengths)"):
             write("length = tl.load(lengths + b).to(tl.int32)")
         write(f"steps, shared = length, ptx.shared_memory({max(16, total)})")
         # Products read past their operands, where the weights are zero, so what lies there must be finite.
@@ -186,7 +186,7 @@ class RowsWriter(Writer):
                             self._quads[segment, node, chunk, slot, output],
                             sums[node, slot, output],
                         )
-                        write(f"{name} = fn.dot4({quad}, x, {name if name in started else 'zero'})")
+                        write(f"{name} = language.dot4({quad}, x, {name if name in started else 'zero'})")
                         started += [name] * (name not in started)
         for node in group.products:
             for slot in range(slots):

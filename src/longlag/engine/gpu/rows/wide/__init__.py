@@ -1,0 +1,1 @@
+"""The kernel for cells whose weights one program cannot hold."""
