@@ -153,8 +153,8 @@ def test_a_kernel_that_is_wrong_on_its_card_gives_way_to_the_eager_loop():
         layer(x)
     with (
         running_on(
-            Emulated(edit=lambda ptx: ptx.replace("ex2.approx", "rcp.approx")), layout=Narrow(4), guarded=True
+            Emulated(edit=lambda ptx: ptx.replace("add.f32", "sub.f32")), layout=Narrow(4), guarded=True
         ),
         pytest.raises(Unsupported, match="disagree"),
     ):
-        Recurrent(stock_cell("rnn"), "fused")(3 * x)
+        Recurrent(stock_cell("rnn"), "fused")(x)

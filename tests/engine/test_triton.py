@@ -46,7 +46,7 @@ def emulate(cell, batch=3, time=3, layout=None, capability=90):
 
 
 @pytest.mark.parametrize(
-    ("name", "warps"), [("projected", 1), ("norms", 1), ("width_one", 1), ("indexed", 2), ("scalar_state", 4)]
+    ("name", "warps"), [("projected", 1), ("norms", 1), ("width_one", 1), ("in_place", 2), ("scalar_state", 4)]
 )
 def test_a_narrow_kernel_agrees_with_float64(name, warps):
     assert isinstance(emulate(ODD[name](), layout=Narrow(warps)), RowKernel)
@@ -143,6 +143,10 @@ def test_a_head_of_64_compiles_without_spills(name, capability):
 def test_a_recurrence_with_weights_and_rearrangements_agrees_with_float64(name):
     with planned_as("stages"):
         assert isinstance(emulate(ODD[name]()), StagedKernel)
+
+
+def test_a_cell_that_slices_cut_into_single_columns_gets_a_staged_kernel():
+    assert isinstance(emulate(ODD["indexed"]()), StagedKernel)
 
 
 def test_a_comparison_comes_out_the_same_when_it_is_computed_again():

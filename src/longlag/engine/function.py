@@ -16,8 +16,10 @@ class Kernel(Protocol):
     """A back end. Rows of `x` and `d_y` are contiguous; a gradient of None is zero."""
 
     step: Step
-    tolerance: float
-    """A relative error beyond this, over a few steps, is no rounding error."""
+
+    @property
+    def tolerance(self) -> float:
+        """A relative error beyond this, over a few steps, is no rounding error."""
 
     def source(self, batch: int) -> str: ...
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # The kernels are known to compile for these. For a target that it does not know, LLVM may end the process.
 CAPABILITIES = (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)
+# A row plan cuts nodes wherever they are sliced, and `cumsum` can leave one for each column.
+_MANY_NODES, _MOST_PIECES = 200, 3
 
 
 def card_of(device: torch.device) -> "Card":
@@ -33,12 +35,14 @@ def card_of(device: torch.device) -> "Card":
 
 
 def kernel_for(step: Step, device: torch.device, card: "Card", precision: str) -> Kernel:
-    """The CPU's choice of plan, except that only a staged kernel moves values by a table."""
+    """The CPU's choice of plan, unless a row kernel could not move the values or would be slow to compile."""
     from longlag.engine.gpu.rows.kernel import RowKernel
     from longlag.engine.gpu.stages.kernel import StagedKernel
 
     if not Cost.of(step).suits_stages:
         plan = make_plan(step, for_gpu=True)
-        if not any(node.op in MOVES for node in ancestors(plan.forward.roots())):
+        nodes = ancestors(plan.forward.roots())
+        cut_up = len(nodes) > max(_MANY_NODES, _MOST_PIECES * len(ancestors(step.roots)))
+        if not cut_up and not any(node.op in MOVES for node in nodes):
             return RowKernel(step, plan, device, card, precision if card.has_tf32 else "ieee")
     return StagedKernel(step, device, card)

@@ -46,6 +46,7 @@ class Program:
         self._state_at = dict(zip(self._shapes, starts, strict=False))
         self._kept_at = starts[len(self._shapes) :]
         self.state_size = sum(map(math.prod, self._shapes.values()))
+        self._checkpoint = f"checkpoints + (first_span + start // {SPAN}) * {self.state_size}"
         self.frame_size = sum(node.width for node in frame)
         self.inputs: dict[str, list[Access]] = {}
         """For each kernel, one access to each value or gradient that it reads."""
@@ -59,7 +60,7 @@ class Program:
         write, body = self._write, self._stage.forward
         with self._kernel("forward", "keep", [body]), write.block(f"for start in range(0, length, {SPAN})"):
             with write.block("if keep != 0"):
-                self._write_state(f"checkpoints + start // {SPAN} * {self.state_size}", "carried")
+                self._write_state(self._checkpoint, "carried")
             with write.block(f"for t in range(start, tl.minimum(start + {SPAN}, length))"):
                 self._write_step(body, {"state": "carried"})
                 for number, (target, node) in enumerate(body.writes):
@@ -96,8 +97,7 @@ class Program:
         """Fill the frames of a span."""
         write, body = self._write, self._stage.again
         for part, shape in self._shapes.items():
-            address = f"checkpoints + start // {SPAN} * {self.state_size} + {self._state_at[part]}"
-            write(f"state{part} = {load(address, shape)}")
+            write(f"state{part} = {load(plus(self._checkpoint, self._state_at[part]), shape)}")
         self._write_state("frames", "state")
         with write.block("for k in range(steps)"):
             write("t = start + k", f"frame = frames + k * {self.frame_size}")
@@ -125,7 +125,7 @@ class Program:
             for axis, size in enumerate(stage.groups):
                 write(f"g{axis} = group // {math.prod(stage.groups[axis + 1 :])} % {size}")
             write("length = tl.load(lengths + sample).to(tl.int32)")
-            write(f"checkpoints += program * tl.cdiv(time, {SPAN}) * {self.state_size}")
+            write(f"first_span = program * tl.cdiv(time, {SPAN})")
             write(*(f"{self._names[n]} = {self._read(n.attr)}" for n in reads if n.attr.value.op == "weight"))
             for part, own in stage.state.items():
                 address = _address(f"arriving{part}", own, "sample")
