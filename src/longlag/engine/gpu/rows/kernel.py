@@ -56,9 +56,10 @@ class RowKernel:
         low = min((row for row, _, _ in plan.outers), default=0) // 4 * 4
         high = aligned(max((row + len(indices) for row, _, indices in plan.outers), default=4), 4)
         self._operands, self._kept_width = (low, high - low), max(1, plan.kept_width)
-        places = np.arange((high - low) * self._kept_width).reshape(high - low, -1)
+        # The sums begin with a zero, for the constants that have no gradient.
+        places = 1 + np.arange((high - low) * self._kept_width).reshape(high - low, -1)
         blocks = [(i, places[r - low : r - low + i.shape[0], c : c + i.shape[1]]) for r, c, i in plan.outers]
-        start = places.size
+        start = 1 + places.size
         for _, matrix in plan.projections:
             blocks.append((matrix, start + np.arange(matrix.size)))
             start += matrix.size
@@ -106,7 +107,7 @@ class RowKernel:
             d_x = (tape.new_zeros if self._input_gaps else new)(batch, time, plan.input_width)
         d_first = [tape.new_empty(batch, width) for width in plan.state_widths]
         self._launcher(batch).launch(Tensors(d_y, d_x, tape, kept, inputs, weights, lengths), d_last, d_first)
-        sums = [self._matmul(tape.narrow(1, *self._operands).T, kept).view(-1)]
+        sums = [tape.new_zeros(1), self._matmul(tape.narrow(1, *self._operands).T, kept).view(-1)]
         if self._to_input is not None and with_input:
             d_x = kept.new_zeros(batch * time, plan.input_width)
             for block in self._to_input:

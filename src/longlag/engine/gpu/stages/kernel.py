@@ -54,6 +54,7 @@ class StagedKernel:
         """The streams and weights that the backward pass reads."""
         self._weights = {node: _on_device(node.attr, device) for node in read if node.op == "weight"}
         self._learned = [node for node in dict.fromkeys(learned) if node.op == "weight"]
+        # The sums begin with a zero, for the constants that have no gradient.
         blocks, start = [], 1
         for node in self._learned:
             blocks.append((node.attr, start + tables.places(node.shape)))
