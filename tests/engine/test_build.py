@@ -11,8 +11,7 @@ import torch
 from engine_cells import Written, assert_agrees, stock_cell
 
 from longlag import Recurrent
-from longlag.engine import cache
-from longlag.engine.cpu.codegen import native
+from longlag.engine.cpu.codegen import cache, native
 
 
 def python(code, **environment):

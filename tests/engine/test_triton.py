@@ -46,7 +46,8 @@ def emulate(cell, batch=3, time=3, layout=None, capability=90):
 
 
 @pytest.mark.parametrize(
-    ("name", "warps"), [("projected", 1), ("norms", 1), ("width_one", 1), ("in_place", 2), ("scalar_state", 4)]
+    ("name", "warps"),
+    [("projected", 1), ("norms", 1), ("width_one", 1), ("in_place", 2), ("scalar_state", 4)],
 )
 def test_a_narrow_kernel_agrees_with_float64(name, warps):
     assert isinstance(emulate(ODD[name](), layout=Narrow(warps)), RowKernel)

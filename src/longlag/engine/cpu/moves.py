@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from longlag.engine.cpu.codegen.target import target
+from longlag.engine.emit.text import Source, plus
 from longlag.engine.graph import Indices, Node, sources, terms
 from longlag.engine.tables import factorised
-from longlag.engine.text import Source, plus
 
 # More runs of neighbouring elements than this are moved by a table, and not each by lines of its own.
 _MOST_RUNS = 4

@@ -9,8 +9,6 @@ from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
 from longlag.engine.cpu.routines import GATHER_CHUNK, Gather
 
-# For floats of each size, the relative error over a few steps that is beyond rounding.
-TOLERANCES = {4: 1e-3, 8: 1e-10}
 # A thread is worth waking for this many multiply-adds.
 _WORK_PER_THREAD = 1 << 20
 

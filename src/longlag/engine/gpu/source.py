@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from longlag.engine.text import expression
+from longlag.engine.emit.text import expression
 
 HEADER = (
     "import triton",

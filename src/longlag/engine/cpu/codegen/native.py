@@ -11,7 +11,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import torch
 
-from longlag.engine import cache
+from longlag.engine.cpu.codegen import cache
 from longlag.engine.cpu.codegen.target import target
 from longlag.engine.cpu.codegen.translate import translate
 

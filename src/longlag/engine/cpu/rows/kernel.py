@@ -9,13 +9,13 @@ from torch import Tensor
 from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
 from longlag.engine.cpu.codegen.target import target
+from longlag.engine.cpu.kernel import CpuKernel
 from longlag.engine.cpu.routines import BOARD_HEAD, BOARD_LINE
 from longlag.engine.cpu.rows.job import Job
 from longlag.engine.cpu.rows.program import Program
-from longlag.engine.cpu.shared import TOLERANCES, address, gather, shared_routine, shares_for
+from longlag.engine.cpu.shared import address, gather, shared_routine, shares_for
 from longlag.engine.graph import Step
 from longlag.engine.plan.rows.plan import make_plan
-from longlag.engine.weights import Unpacker
 
 # Weights of this many floats stay in a core's second-level cache.
 _CACHED_WEIGHTS = 1 << 16
@@ -24,24 +24,14 @@ _STREAMED_WEIGHTS = 1 << 19, 1 << 22
 _KEPT_ROWS = 96
 
 
-class RowKernel:
+class RowKernel(CpuKernel):
     def __init__(self, step: Step) -> None:
-        self.step, self.tolerance = step, TOLERANCES[step.float_bytes]
-        self.plan = plan = make_plan(step)
-        self._program = program = Program(plan)
-        self._source = str(program.source)
-        self._order = program.packer.order(len(plan.trainable), torch.device("cpu"))
-        self._tables = program.tables.tensor()
-        self._unpack = Unpacker(plan.trainable, program.sum_places, torch.device("cpu"))
+        self.plan = make_plan(step)
+        self._program = program = Program(self.plan)
+        super().__init__(step, str(program.source), program.packer, program.tables, program.sum_places)
         self.kept_bytes = program.tape_width * step.float_bytes
         # Small blocks keep a step's rows in cache; large ones read large weights less often.
         self._block = 16 if self._order.shape[0] <= 2 * _CACHED_WEIGHTS else 64
-
-    def source(self, batch: int) -> str:
-        return self._source
-
-    def fall_back(self, batch: int) -> bool:
-        return False
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
@@ -73,7 +63,7 @@ class RowKernel:
         d_first = [buffers.empty(d_y, batch, width) for width in plan.state_widths]
         sums = buffers.empty(d_y, saved[0].shape[0], self._program.sums_size)
         self._run("backward", saved, d_y, d_x, d_last, d_first, with_input, sums)
-        return d_x, d_first, self._unpack(gather(sums, self._unpack.source))
+        return d_x, d_first, self._constants_gradient(sums)
 
     def _run(
         self,
@@ -114,8 +104,8 @@ class RowKernel:
             time=source.shape[1],
             lengths=address(lengths, tape),
             order=address(order, tape),
-            step=native.routine(direction, self._source, tape.element_size()),
-            outer=native.routine("outer", self._source, tape.element_size()),
+            step=self._routine(direction),
+            outer=self._routine("outer"),
             multiply=shared_routine("multiply", tape),
             accumulate=shared_routine("accumulate", tape),
             help_out=shared_routine("help_out", tape),
@@ -146,7 +136,7 @@ class RowKernel:
             sums_share=program.sums_size,
         )
         native.run(
-            native.routine("run", "from longlag.engine.cpu.rows.loops import ROUTINES", tape.element_size()),
+            self._routine("run", "from longlag.engine.cpu.rows.loops import ROUTINES"),
             job,
             shares * members,
         )

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from longlag.engine.cpu.codegen.target import target
 from longlag.engine.cpu.products import stride
+from longlag.engine.emit.weights import Packer
 from longlag.engine.graph import Node, aligned
 from longlag.engine.plan.rows.plan import Plan
-from longlag.engine.weights import Packer
 
 Place = tuple[str, int]
 

@@ -11,11 +11,11 @@ from longlag.engine.cpu.products import packed, packed_places, stretch, stride, 
 from longlag.engine.cpu.rows import job
 from longlag.engine.cpu.rows.memory import Memory, Place, runs
 from longlag.engine.cpu.rows.rowwise import RowWriter
+from longlag.engine.emit.text import Source, plus
+from longlag.engine.emit.weights import Packer
 from longlag.engine.graph import MOVES, Indices, Node, aligned, terms
 from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.plan.rows.schedule import for_input_only, schedule
-from longlag.engine.text import Source, plus
-from longlag.engine.weights import Packer
 
 
 class Program:

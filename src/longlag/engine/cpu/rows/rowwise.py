@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from longlag.engine.cpu.codegen.target import target
 from longlag.engine.cpu.rows.memory import Memory, Place
+from longlag.engine.emit.text import Source, expression, plus
 from longlag.engine.graph import REDUCTIONS, Node, aligned
 from longlag.engine.plan.rows.nodes import ONE
 from longlag.engine.plan.rows.schedule import Stage
-from longlag.engine.text import Source, expression, plus
 
 
 @dataclass

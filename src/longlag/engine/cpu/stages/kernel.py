@@ -3,20 +3,19 @@
 from array import array
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
 from longlag.engine.cpu.codegen.target import target
-from longlag.engine.cpu.shared import TOLERANCES, address, gather, shared_routine, shares_for
+from longlag.engine.cpu.kernel import CpuKernel
+from longlag.engine.cpu.shared import address, gather, shared_routine, shares_for
 from longlag.engine.cpu.stages.job import SPAN, Job
 from longlag.engine.cpu.stages.program import Program
 from longlag.engine.graph import Step, aligned
 from longlag.engine.plan.stages.groups import split
 from longlag.engine.plan.stages.plan import make_staged_plan
 from longlag.engine.plan.stages.stage import Stage
-from longlag.engine.weights import Unpacker
 
 # The copies that a backward step needs of a state this large stay in the first-level cache.
 _GROUP_FLOATS = 1024
@@ -29,21 +28,12 @@ def _in_groups(stage: Stage) -> Stage:
     return split(stage, _GROUP_FLOATS, lambda width: width >= 32 and width % lanes == 0)
 
 
-class StagedKernel:
+class StagedKernel(CpuKernel):
     def __init__(self, step: Step) -> None:
-        self.step, self.tolerance = step, TOLERANCES[step.float_bytes]
         self._program = program = Program(make_staged_plan(step, _in_groups), step)
-        self._source = str(program.source)
-        self._order = program.memory.packer.order(len(step.trainable), torch.device("cpu"))
-        self.kept_bytes = (program.memory.widths["tape"] + program.state_size // SPAN) * step.float_bytes
-        self._tables = program.tables.tensor()
-        self._unpack = Unpacker(step.trainable, program.memory.sum_places, torch.device("cpu"))
-
-    def source(self, batch: int) -> str:
-        return self._source
-
-    def fall_back(self, batch: int) -> bool:
-        return False
+        memory = program.memory
+        super().__init__(step, str(program.source), memory.packer, program.tables, memory.sum_places)
+        self.kept_bytes = (memory.widths["tape"] + program.state_size // SPAN) * step.float_bytes
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
@@ -67,7 +57,7 @@ class StagedKernel:
         d_x = buffers.empty(d_y, *x.shape) if with_input else None
         d_first = [buffers.empty(d_y, len(x), part.width) for part in self.step.state]
         sums = self._run(saved, d_y, d_x, d_last, d_first, with_input)
-        return d_x, d_first, self._unpack(gather(sums, self._unpack.source))
+        return d_x, d_first, self._constants_gradient(sums)
 
     def _shares(self, x: Tensor) -> int:
         return shares_for(
@@ -103,9 +93,9 @@ class StagedKernel:
             chunk=chunk,
             lengths=address(lengths, tape),
             order=address(order, tape),
-            enter=native.routine("enter", self._source, tape.element_size()),
-            step=native.routine("forward" if d_y is None else "backward", self._source, tape.element_size()),
-            leave=native.routine("leave", self._source, tape.element_size()),
+            enter=self._routine("enter"),
+            step=self._routine("forward" if d_y is None else "backward"),
+            leave=self._routine("leave"),
             multiply=shared_routine("multiply", tape),
             accumulate=shared_routine("accumulate", tape),
             weights=address(weights, tape),
@@ -128,9 +118,7 @@ class StagedKernel:
             sums_share=sums.shape[1],
         )
         native.run(
-            native.routine(
-                "run", "from longlag.engine.cpu.stages.loops import ROUTINES", tape.element_size()
-            ),
+            self._routine("run", "from longlag.engine.cpu.stages.loops import ROUTINES"),
             job,
             shares,
         )

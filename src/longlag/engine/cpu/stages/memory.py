@@ -10,11 +10,11 @@ import numpy as np
 
 from longlag.engine import tables
 from longlag.engine.cpu.products import stride
+from longlag.engine.emit.text import plus
+from longlag.engine.emit.weights import Packer
 from longlag.engine.graph import Indices, Node, aligned
 from longlag.engine.plan.stages.plan import Product, StagedPlan
 from longlag.engine.plan.stages.stage import Access, Stage
-from longlag.engine.text import plus
-from longlag.engine.weights import Packer
 
 
 class Memory:

@@ -13,8 +13,8 @@ from longlag.engine.cpu.codegen.target import target
 from longlag.engine.cpu.moves import loaded, stored
 from longlag.engine.cpu.products import vectors
 from longlag.engine.cpu.stages.schedule import Nest, Store
+from longlag.engine.emit.text import Source, expression, plus
 from longlag.engine.graph import Node, Shape
-from longlag.engine.text import Source, expression, plus
 
 # The registers of a strip. Fewer sums than this in flight leave the processor waiting.
 _REGISTERS = 4

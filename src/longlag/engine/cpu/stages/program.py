@@ -13,11 +13,11 @@ from longlag.engine.cpu.products import packed, packed_places, stretch, stride, 
 from longlag.engine.cpu.stages.job import SPAN
 from longlag.engine.cpu.stages.memory import Memory
 from longlag.engine.cpu.stages.step import StepWriter
+from longlag.engine.emit.text import Source, plus
 from longlag.engine.graph import Indices, Node, Step, aligned
 from longlag.engine.plan.stages.plan import Product, StagedPlan
 from longlag.engine.plan.stages.stage import Stage
 from longlag.engine.tables import strided
-from longlag.engine.text import Source, plus
 
 _ARGUMENTS = "fixed, tape, sums, steps"
 

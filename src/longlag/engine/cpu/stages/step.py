@@ -7,10 +7,10 @@ from longlag.engine.cpu.moves import Tables
 from longlag.engine.cpu.stages.memory import Memory
 from longlag.engine.cpu.stages.nests import NestWriter
 from longlag.engine.cpu.stages.schedule import Copy, Schedule, Store
+from longlag.engine.emit.text import Source, plus
 from longlag.engine.graph import Node, Shape, Unsupported, aligned, ancestors
 from longlag.engine.plan.stages.shapes import is_view
 from longlag.engine.plan.stages.stage import Access, Body
-from longlag.engine.text import Source, plus
 
 Places = Mapping[tuple[str, int], str]
 """The address of each leaf of a recurrence, by its op and attr, and of each result: `carried` or `kept`."""

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from longlag.engine.eager import live_steps
+from longlag.engine.emit.weights import Unpacker
 from longlag.engine.gpu.card import Card
 from longlag.engine.gpu.rows.launcher import Launcher, Tensors
 from longlag.engine.gpu.rows.layouts import layouts
 from longlag.engine.gpu.rows.program import Layout
 from longlag.engine.graph import Indices, Step, aligned, ancestors, terms
 from longlag.engine.plan.rows.plan import Plan, make_plan
-from longlag.engine.weights import Unpacker
 
 # A narrower input is multiplied inside the loop, which spares memory and two launches.
 _PROJECTED_FROM = 17

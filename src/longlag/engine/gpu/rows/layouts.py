@@ -2,13 +2,13 @@
 
 import contextlib
 
+from longlag.engine.emit.text import Source
+from longlag.engine.emit.weights import Packer
 from longlag.engine.gpu.rows.narrow import Narrow
 from longlag.engine.gpu.rows.program import Layout, writer_for
 from longlag.engine.gpu.rows.wide.tiling import BLOCK, Tiles
 from longlag.engine.graph import Unsupported, ancestors
 from longlag.engine.plan.rows.plan import Plan
-from longlag.engine.text import Source
-from longlag.engine.weights import Packer
 
 # Kernels are unrolled. Beyond these, for one thread, they take too long to compile and gain too little.
 _MOST_WEIGHTS, _MOST_SLOTS = 640, 8

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from longlag.engine.emit.text import Source
+from longlag.engine.emit.weights import Packer
 from longlag.engine.gpu.rows.segments import Segment, segments
 from longlag.engine.gpu.rows.writer import SHARED_BYTES, Writer, balanced
 from longlag.engine.graph import Node, Unsupported, aligned
 from longlag.engine.plan.rows.plan import Plan
-from longlag.engine.text import Source
-from longlag.engine.weights import Packer
 
 # A thread that adds to fewer sums than this waits for each addition.
 _CHAINS = 4

@@ -1,13 +1,13 @@
 """The source of a plan in one layout, and the memory that it expects."""
 
+from longlag.engine.emit.text import Source
+from longlag.engine.emit.weights import Packer
 from longlag.engine.gpu.rows.narrow import Narrow, NarrowWriter
 from longlag.engine.gpu.rows.wide.launches import LaunchesWriter
 from longlag.engine.gpu.rows.wide.tiling import Tiles
 from longlag.engine.gpu.rows.writer import Writer
 from longlag.engine.gpu.source import HEADER
 from longlag.engine.plan.rows.plan import Plan
-from longlag.engine.text import Source
-from longlag.engine.weights import Packer
 
 Layout = Narrow | Tiles
 

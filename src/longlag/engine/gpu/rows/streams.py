@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
+from longlag.engine.emit.text import Source
 from longlag.engine.graph import Node
 from longlag.engine.plan.rows.plan import Pass, Plan
-from longlag.engine.text import Source
 
 # `source` is the input, or backward the output's gradient; `result` the output, or the input's gradient.
 # `inputs` is the input where the tape leaves it out. A missing array is a null pointer, so that one compiled

@@ -11,14 +11,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from longlag.engine.emit.text import Source
+from longlag.engine.emit.weights import Packer
 from longlag.engine.gpu.rows.streams import ARGUMENTS, Streams
 from longlag.engine.gpu.source import elementwise, number
 from longlag.engine.graph import REDUCTIONS, Indices, Node, ancestors, terms
 from longlag.engine.plan.rows.nodes import ONE
 from longlag.engine.plan.rows.plan import Plan
 from longlag.engine.plan.rows.schedule import Stage, schedule
-from longlag.engine.text import Source
-from longlag.engine.weights import Packer
 
 # What a kernel can declare on any card, less some for Triton.
 SHARED_BYTES = 47 * 1024

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from longlag.engine import tables
+from longlag.engine.emit.text import plus
 from longlag.engine.gpu.source import elementwise, number
 from longlag.engine.graph import Indices, Node, Shape, Unsupported, terms
-from longlag.engine.text import plus
 
 # Each element that is added to one place takes a pass over the whole block.
 _MOST_ADDENDS = 16

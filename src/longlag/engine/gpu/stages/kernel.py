@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longlag.engine import tables
 from longlag.engine.eager import live_steps
+from longlag.engine.emit.weights import Unpacker
 from longlag.engine.gpu.card import Card
 from longlag.engine.gpu.stages.recurrence import Recurrence
 from longlag.engine.gpu.stages.stateless import Stateless
@@ -16,7 +17,6 @@ from longlag.engine.graph import Indices, Node, Step
 from longlag.engine.plan.stages.groups import split
 from longlag.engine.plan.stages.plan import Product, make_staged_plan
 from longlag.engine.plan.stages.stage import Stage
-from longlag.engine.weights import Unpacker
 
 # More groups give a card more programs to run at once, as long as each has a warp's worth of columns.
 _GROUP_FLOATS, _FEWEST_COLUMNS = 256, 32

@@ -9,11 +9,11 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from longlag.engine.emit.text import Source, plus
 from longlag.engine.gpu.source import HEADER
 from longlag.engine.gpu.stages.blocks import Blocks, block_of, filled, load, store
 from longlag.engine.graph import Unsupported, ancestors, offsets
 from longlag.engine.plan.stages.stage import Access, Body, Stage
-from longlag.engine.text import Source, plus
 
 SPAN = 16
 KINDS = {"lengths": "*i64", "tables": "*i32", "time": "i32", "keep": "i32"}

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from longlag.engine.emit.text import Source
 from longlag.engine.gpu.rows.wide.tiling import BLOCK, Split, Tiles
 from longlag.engine.gpu.rows.writer import IDENTITY
 from longlag.engine.graph import Node, aligned
-from longlag.engine.text import Source
 
 
 class Exchange:

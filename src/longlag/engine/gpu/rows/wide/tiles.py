@@ -8,13 +8,13 @@ import itertools
 
 import numpy as np
 
+from longlag.engine.emit.text import Source
+from longlag.engine.emit.weights import Packer
 from longlag.engine.gpu.rows.wide.exchange import Exchange
 from longlag.engine.gpu.rows.wide.tiling import BLOCK, SUMS_BYTES, Split, Tiles
 from longlag.engine.gpu.rows.writer import Writer
 from longlag.engine.graph import Node, aligned
 from longlag.engine.plan.rows.plan import Plan
-from longlag.engine.text import Source
-from longlag.engine.weights import Packer
 
 
 class TilesWriter(Writer):

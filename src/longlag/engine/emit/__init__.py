@@ -1,0 +1,1 @@
+"""What both back ends use to write a kernel: its source text, and the order of its weights."""
