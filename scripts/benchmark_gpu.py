@@ -83,7 +83,7 @@ if __name__ == "__main__":
     )
     kinds = [
         (vector_state, [*PEERS, "lem"], SHAPES),
-        (matrix_state, ["gated_deltanet", "mlstm", "mamba2", "mamba"], MATRIX_SHAPES),
+        (matrix_state, ["mlstm", "mamba2", "mamba", "gated_deltanet"], MATRIX_SHAPES),
     ]
     for kind, names, shapes in kinds:
         for name in names:

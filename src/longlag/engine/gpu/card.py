@@ -38,8 +38,10 @@ class Card:
     def has_tf32(self) -> bool:
         return self.capability >= 80
 
-    def compile(self, kernel: Any, kinds: Mapping[str, str], warps: int, fp_fusion: bool) -> Any:
-        """Arguments that `kinds` does not name point to floats.
+    def compile(
+        self, kernel: Any, kinds: Mapping[str, str], warps: int, fp_fusion: bool, registers: int | None = None
+    ) -> Any:
+        """Arguments that `kinds` does not name point to floats. `registers` is the most for a thread.
 
         Triton's own call would compile again for some lengths and alignments. Here the code that was compared
         with the eager loop serves every call. The default of `fp_fusion` differs between Triton's versions.
@@ -47,7 +49,7 @@ class Card:
         source = triton.compiler.ASTSource(
             kernel, {name: kinds.get(name, "*fp32") for name in kernel.arg_names}
         )
-        options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": fp_fusion}
+        options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": fp_fusion, "maxnreg": registers}
         return triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
 
     def launch(

@@ -6,20 +6,22 @@ gradient to a place of its own, so that no sum depends on the order in which pro
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from longlag.engine.emit.text import Source, plus
 from longlag.engine.gpu.source import HEADER
 from longlag.engine.gpu.stages.blocks import Blocks, block_of, filled, load, store
-from longlag.engine.graph import Unsupported, ancestors, offsets
+from longlag.engine.graph import Unsupported, ancestors
 from longlag.engine.plan.stages.stage import Access, Body, Stage
 
 SPAN = 16
 KINDS = {"lengths": "*i64", "tables": "*i32", "time": "i32", "keep": "i32"}
 """The types of the arguments that are no pointers to floats."""
 # A block lives in registers. These are the floats of the largest one for each warp, and in all.
-_WARP_FLOATS, _MOST_FLOATS, _MOST_WARPS = 512, 128 * 128, 16
+# With more warps than eight, each thread would have fewer registers.
+_WARP_FLOATS, _MOST_FLOATS, _MOST_WARPS = 256, 128 * 128, 8
 
 
 class Program:
@@ -40,14 +42,14 @@ class Program:
         self.groups = math.prod(stage.groups)
         self._names = {node: f"v{number}" for number, node in enumerate(nodes)}
         self._shapes = {part: node.shape for part, node in stage.forward.carried.items()}
-        # A frame is the state, followed by the values that the backward step finds stored.
-        frame = [*stage.forward.carried.values(), *stage.again.kept]
-        starts = [start for start, _ in offsets(frame)]
+        sizes = [0, *itertools.accumulate(map(math.prod, self._shapes.values()))]
+        self._checkpoint_at, self.state_size = dict(zip(self._shapes, sizes, strict=False)), sizes[-1]
+        # A frame is the state, followed by the values that the backward step finds stored. It holds whole
+        # blocks, since masks for their filling would take registers.
+        frame = [*self._shapes.values(), *(node.shape for node in stage.again.kept)]
+        *starts, self.frame_size = 0, *itertools.accumulate(math.prod(block_of(shape)) for shape in frame)
         self._state_at = dict(zip(self._shapes, starts, strict=False))
         self._kept_at = starts[len(self._shapes) :]
-        self.state_size = sum(map(math.prod, self._shapes.values()))
-        self._checkpoint = f"checkpoints + (first_span + start // {SPAN}) * {self.state_size}"
-        self.frame_size = sum(node.width for node in frame)
         self.inputs: dict[str, list[Access]] = {}
         """For each kernel, one access to each value or gradient that it reads."""
         self._write(*HEADER)
@@ -60,7 +62,9 @@ class Program:
         write, body = self._write, self._stage.forward
         with self._kernel("forward", "keep", [body]), write.block(f"for start in range(0, length, {SPAN})"):
             with write.block("if keep != 0"):
-                self._write_state(self._checkpoint, "carried")
+                write(
+                    *(store(self._checkpoint(k), f"carried{k}", shape) for k, shape in self._shapes.items())
+                )
             with write.block(f"for t in range(start, tl.minimum(start + {SPAN}, length))"):
                 self._write_step(body, {"state": "carried"})
                 for number, (target, node) in enumerate(body.writes):
@@ -97,15 +101,15 @@ class Program:
         """Fill the frames of a span."""
         write, body = self._write, self._stage.again
         for part, shape in self._shapes.items():
-            write(f"state{part} = {load(plus(self._checkpoint, self._state_at[part]), shape)}")
-        self._write_state("frames", "state")
+            write(f"state{part} = {load(self._checkpoint(part), shape)}")
+        self._write_frame("frames")
         with write.block("for k in range(steps)"):
             write("t = start + k", f"frame = frames + k * {self.frame_size}")
             self._write_step(body, {"state": "state"})
             for start, node in zip(self._kept_at, body.kept, strict=True):
-                write(store(f"frame + {start}", self._names[node], node.shape))
+                write(store(f"frame + {start}", self._names[node], block_of(node.shape)))
             self._write_carried(body, "state")
-            self._write_state(f"frame + {self.frame_size}", "state")
+            self._write_frame(f"frame + {self.frame_size}")
 
     @contextlib.contextmanager
     def _kernel(self, name: str, argument: str, bodies: Sequence[Body]) -> Iterator[None]:
@@ -151,15 +155,20 @@ class Program:
                 value = f"{variables[node.op]}{node.attr}"
             else:
                 start = (self._kept_at if node.op == "kept" else self._state_at)[node.attr]
-                value = load(f"frame + {start + self.frame_size * (node.op == 'next')}", node.shape)
+                value = load(f"frame + {start + self.frame_size * (node.op == 'next')}", block_of(node.shape))
             self._write(f"{self._names[node]} = {value}")
 
     def _write_carried(self, body: Body, variable: str) -> None:
         self._write(*(f"{variable}{part} = {self._names[node]}" for part, node in body.carried.items()))
 
-    def _write_state(self, address: str, variable: str) -> None:
+    def _write_frame(self, address: str) -> None:
         for part, shape in self._shapes.items():
-            self._write(store(plus(address, self._state_at[part]), f"{variable}{part}", shape))
+            self._write(store(plus(address, self._state_at[part]), f"state{part}", block_of(shape)))
+
+    def _checkpoint(self, part: int) -> str:
+        return plus(
+            f"checkpoints + (first_span + start // {SPAN}) * {self.state_size}", self._checkpoint_at[part]
+        )
 
     def _read(self, source: Access) -> str:
         pointer, row = (

@@ -14,6 +14,9 @@ from longlag.engine.gpu.stages.program import KINDS, SPAN, Program
 from longlag.engine.gpu.stages.streams import Streams
 from longlag.engine.plan.stages.stage import Stage
 
+# All that a thread can have. With no limit given, ptxas may pick a lower one and spill.
+_REGISTERS = 255
+
 
 class Recurrence:
     def __init__(self, stage: Stage, device: torch.device, card: Card) -> None:
@@ -70,4 +73,5 @@ class Recurrence:
     def _compile(self, name: str) -> Any:
         # The plan says where to round once. A value that the backward step computes again and compares, as in
         # `z == z.amax()`, would otherwise be rounded another way there.
-        return self._card.compile(load(self.program.source)[name], KINDS, self.program.warps, fp_fusion=False)
+        kernel = load(self.program.source)[name]
+        return self._card.compile(kernel, KINDS, self.program.warps, fp_fusion=False, registers=_REGISTERS)
