@@ -50,7 +50,7 @@ def test_the_chosen_layout_agrees(name, width):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("head", [16, 28, 63, 64])
+@pytest.mark.parametrize("head", [16, 28, 61, 63, 64])
 @pytest.mark.parametrize("name", MATRIX_CELLS)
 def test_a_matrix_state_compiles_without_spills(name, head, capability):
     assert_plain_and_without_spills(MATRIX_CELLS[name](head), capability)

@@ -18,8 +18,8 @@ from longlag.engine.plan.stages.groups import split
 from longlag.engine.plan.stages.plan import Product, make_staged_plan
 from longlag.engine.plan.stages.stage import Stage
 
-# More groups give a card more programs to run at once, as long as each has a warp's worth of columns.
-_GROUP_FLOATS, _FEWEST_COLUMNS = 256, 32
+# More groups give a card more programs to run at once, as long as its columns fill over half a warp.
+_GROUP_FLOATS, _FEWEST_COLUMNS = 256, 17
 
 
 def _in_groups(stage: Stage) -> Stage:
