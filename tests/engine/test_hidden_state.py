@@ -256,6 +256,22 @@ def test_a_part_of_the_state_that_the_loss_ignores_sends_no_nan():
     torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.parametrize("use_last", [False, True])
+def test_what_autograd_gives_no_gradient_gets_none_and_not_zeros(use_last):
+    def step(s, x, h, total):
+        return torch.where(s.v(x) > 0, s.w(x), s.u(h)).tanh() * s.p.sign(), s.r(h)
+
+    cell, found = Written(step, shapes=[(12,), (12,)]), []
+    for engine in ("fused", "eager"):
+        state = tuple(torch.rand(4, 12, requires_grad=True) for _ in range(2))
+        y, last = Recurrent(cell, engine)(X, state)
+        loss = y.sum() + last[1].sum() if use_last else y.sum()
+        found.append(
+            [g is None for g in torch.autograd.grad(loss, [*state, *cell.parameters()], allow_unused=True)]
+        )
+    assert found[0] == found[1] and sum(found[0]) == 4 - use_last
+
+
 def test_torch_compile_runs_the_kernel_and_leaves_other_layers_alone():
     layer = Recurrent(stock_cell("lstm", 3, 21))
     y = torch.compile(layer, backend="eager")(X)[0]

@@ -17,6 +17,7 @@ def plain(s, x, h):
 STEPS = {
     "zoneout": lambda s, x, h: torch.where(torch.rand_like(h) < 0.2, h, plain(s, x, h)),
     "recurrent dropout": lambda s, x, h: plain(s, F.dropout(x, 0.2), F.dropout(h, 0.3)),
+    "dropout of a transpose": lambda s, x, h: plain(s, x, F.dropout(h.view(-1, 3, 4).mT, 0.3).flatten(1)),
     "noise": lambda s, x, h: plain(s, x, h) + 0.1 * torch.randn(len(x), 12),
     "a mask for each sample": lambda s, x, h: plain(s, x, h) * h.new_empty(len(h), 1).bernoulli_(0.8),
     "one mask for the batch": lambda s, x, h: plain(s, x, h) * (torch.rand(12) < 0.8),

@@ -57,6 +57,9 @@ ALONG_A_ROW = {
     "first max": lambda a: a.view(-1, 8, 3).max(2).values.repeat(1, 3),
     "first min": lambda a: a.view(-1, 3, 8).min(1).values.repeat(1, 3),
     "norm": lambda a: a.view(-1, 8, 3).norm(dim=2).repeat(1, 3),
+    "attention": lambda a: F.scaled_dot_product_attention(
+        *[a.nan_to_num(0, 1, -1).view(-1, 2, 3, 4)] * 3
+    ).flatten(1),
     "winner": lambda a: a * (a == a.amax(1, keepdim=True)),
 }
 

@@ -1,5 +1,6 @@
 """A compiled kernel as an operation of autograd."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from longlag.engine import reference
+from longlag.engine.connections import connected
 from longlag.engine.graph import Step
 from longlag.engine.trace.constants import flatten
 
@@ -80,10 +82,20 @@ class _Fused(torch.autograd.Function):
         (x, *rest), (d_y, *d_last) = inputs, arriving
         if d_y is None:
             d_y = x.new_zeros(kernel.step.output.width).expand(*x.shape[:2], -1)
-        d_x, d_first, d_flat = kernel.backward(saved, _rows(d_y), d_last, ctx.needs_input_grad[2])
-        d_sources = d_flat.split_with_sizes([source.numel() for source in rest[len(d_last) :]])
-        pairs = zip((*d_first, *d_sources), rest, ctx.needs_input_grad[3:], strict=True)
-        gradients = [d_x, *(d.view(like.shape) if needed else None for d, like, needed in pairs)]
+        sizes = tuple(source.numel() for source in rest[len(d_last) :])
+        linked = connected(kernel.step, tuple(d is not None for d in arriving), sizes)
+        # With lengths, a sample of none hands its first state straight on.
+        direct = [lengths is not None and d is not None for d in d_last]
+        wanted = [a or b for a, b in itertools.zip_longest(linked.others, direct)]
+        with_input = ctx.needs_input_grad[2] and linked.input
+        d_x, d_first, d_flat = kernel.backward(saved, _rows(d_y), d_last, with_input)
+        pairs = zip(
+            (*d_first, *d_flat.split_with_sizes(sizes)), rest, ctx.needs_input_grad[3:], wanted, strict=True
+        )
+        gradients = [
+            d_x,
+            *(d.view(like.shape) if needed and link else None for d, like, needed, link in pairs),
+        ]
         # Autograd skips what the loss does not depend on. A kernel sends zeros through it, and zero times an
         # infinite slope is NaN.
         if (

@@ -70,7 +70,7 @@ class Node:
         return apply("neg", self)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     """A traced step. It says nothing of the cell that it came from, so equal steps can share a kernel."""
 

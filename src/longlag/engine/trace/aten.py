@@ -36,7 +36,10 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "ge": lambda a, b: apply("le", b, a),
     "ne": lambda a, b: 1 - apply("eq", a, b),
     "minimum": lambda a, b: -apply("maximum", -a, -b),
-    "sign": lambda a: apply("lt", 0, a) - apply("lt", a, 0),
+    # Through floor, a sign has a gradient of zeros as in torch. Comparisons alone would have none.
+    "sign": lambda a: apply(
+        "floor", apply("where", apply("eq", a, 0), a, apply("lt", 0, a) - apply("lt", a, 0))
+    ),
     "ceil": lambda a: -apply("floor", -a),
     "relu": lambda a: apply("where", apply("le", a, 0), 0, a),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda a: apply("eq", a, 0)),
@@ -173,6 +176,24 @@ def _convolution(
     return y if bias is None else y + bias[:, None]
 
 
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float = 0,
+    causal: bool = False,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> tuple[Tensor]:
+    if dropout or causal or q.shape[1] != k.shape[1]:
+        raise Unsupported("attention is fused only without dropout, a causal mask and grouped heads")
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores if attn_mask is None else scores + attn_mask
+    # A query that may see nothing gives zeros.
+    blind = scores.amax(-1, True) == -math.inf
+    return (where(blind, 0, where(blind, 0, scores).softmax(-1)) @ v,)
+
+
 def _bernoulli(x: Tensor, p: float | None = None) -> Tensor:
     return (torch.rand_like(x) < x).to(x.dtype) if p is None else torch.empty_like(x).bernoulli_(p)
 
@@ -291,6 +312,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "cumsum": _cumsum,
     "convolution": _convolution,
     "bernoulli": _bernoulli,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "tril": lambda x, diagonal=0: _triangle(x, lambda ones: ones.tril(diagonal)),
     "triu": lambda x, diagonal=0: _triangle(x, lambda ones: ones.triu(diagonal)),
     "diag_embed": _diag_embed,

@@ -74,7 +74,7 @@ class Lowering(TorchDispatchMode):
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         self._refuse_effects(func, args, kwargs)
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             return self._draw(name, func, args, kwargs)
         if name in _FACTORIES and args[0] in labels:
             template = {"dtype": args[0].dtype, "device": args[0].device}
@@ -122,13 +122,17 @@ class Lowering(TorchDispatchMode):
             with self:
                 return COMPOSITES[name](*args, **kwargs)
         result = func(*args, **kwargs)
-        draw = noise.describe(name, args, result, labels.batch)
+        # torch fills a tensor in the order of its memory.
+        order = sorted(range(result.dim()), key=lambda axis: (axis > 0, -result.stride(axis)))
+        draw = noise.describe(name, args, result.permute(order), labels.batch)
         node = row("noise", draw.width, attr=sum(earlier.width for earlier in self.draws))
         self.draws.append(draw)
         if name.endswith("_") and not draw.shared:
             self._start_tracing(result)
-        samples = Samples(0 if draw.shared else labels.batch, result.shape)
-        labels.store(result, labels.label([node], samples))
+        samples = Samples(0 if draw.shared else labels.batch, [result.shape[axis] for axis in order])
+        labels.store(
+            result, labels.label([node], samples).permute([order.index(k) for k in range(len(order))])
+        )
         return result
 
     def _twin(self, tensor: Tensor) -> Tensor:
