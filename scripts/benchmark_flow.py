@@ -1,6 +1,6 @@
 """Times `gradient_flow` beside the usual float64 loop with `retain_grad`, and each diagnostic.
 
-`python scripts/benchmark_flow.py [loop | memory | diagnostics | matrices]`
+`python scripts/benchmark_flow.py [loop | cells | memory | diagnostics | matrices]`
 """
 
 import argparse
@@ -38,8 +38,12 @@ def usual_loop(cell: Any, x: Tensor) -> Tensor:
         for part in parts:
             part.retain_grad()
         kept += parts
-    parts[0].sum().backward()
-    return torch.stack([part.grad for part in kept if part.grad is not None]).norm(dim=-1).log10()
+    y = cell.output(x_t, state) if isinstance(cell, longlag.Cell) else parts[0]
+    y.sum().backward()
+    by_part = [
+        [part.grad for part in kept[k :: len(parts)] if part.grad is not None] for k in range(len(parts))
+    ]
+    return torch.cat([torch.stack(steps).flatten(2).norm(dim=2) for steps in by_part if steps]).log10()
 
 
 def contenders(name: str, batch: int, length: int, width: int) -> list[Callable[[], object]]:
@@ -59,9 +63,10 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def loop() -> None:
-    for shape in (16, 100, 32), (16, 1000, 32), (32, 500, 128):
+    for shape in (16, 100, 32), (16, 400, 32), (16, 2000, 32), (32, 500, 128):
         for name in TORCH_CELLS:
-            calls, rounds = contenders(name, *shape), max(7, 3000 // shape[1])
+            calls, rounds = contenders(name, *shape), max(5, 2000 // shape[1])
+            calls[0]()  # which may compile a kernel
             times = torch.tensor([list(map(seconds, calls)) for _ in range(rounds)])
             # A shared machine's speed drifts, so each call is compared with its neighbours in time.
             _, same, built_in = (times / times[:, :1]).quantile(0.5, 0)
@@ -69,6 +74,19 @@ def loop() -> None:
                 f"{name:<10}{shape!s:<16}{times[:, 0].median() * 1e3:5.0f} ms: "
                 f"{same:.2f}x the loop on the same cell, {built_in:.2f}x that on torch's cell"
             )
+
+
+def cells() -> None:
+    """Further cells at batch 16, length 400 and width 48."""
+    ratios = []
+    for name in "gru", "lem", "slstm", "lstm_layernorm", "mingru", "gla":
+        model, x = longlag.Recurrent(longlag.make_cell(name, INPUTS, 48)), torch.randn(16, 400, INPUTS)
+        calls = partial(longlag.gradient_flow, model, x, last_step), partial(usual_loop, model.cell, x)
+        calls[0]()
+        times = torch.tensor([list(map(seconds, calls)) for _ in range(5)])
+        ratios.append((times[:, 1] / times[:, 0]).median())
+        print(f"{name:<16}{times[:, 0].median() * 1e3:5.0f} ms: {ratios[-1]:.2f}x the loop", flush=True)
+    print(f"geometric mean: {torch.stack(ratios).log().mean().exp():.2f}x")
 
 
 def peak_megabytes() -> float:
@@ -125,7 +143,7 @@ def matrices() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"loop": loop, "memory": memory, "diagnostics": diagnostics, "matrices": matrices}
+    parts = {"loop": loop, "cells": cells, "memory": memory, "diagnostics": diagnostics, "matrices": matrices}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts)
     chosen = parser.parse_args().part

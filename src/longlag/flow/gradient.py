@@ -50,7 +50,7 @@ def gradient_flow(
     and the random streams as they were.
     """
     with isolated(x):
-        run = run_model(model, x, lengths, state)
+        run = run_model(model, x, lengths, state, kernels=True)
         norms = loss_backward(run, loss).log10_norm
         flipped = {call.name: call for call in run.record.calls if call.place.reverse}
         in_order = {

@@ -92,10 +92,10 @@ def lag_profile(model: nn.Module, x: Any, mask: Tensor | None = None, loss: Loss
             twice = (None if steps is None else steps.repeat(2) for steps in (lengths, last))
             # A fault comes again below, where its message names the caller's shapes.
             with suppress(LonglagError, RuntimeError):
-                scored = Scored(run_model(model, x.repeat(2, 1, 1), next(twice)), next(twice))
+                scored = Scored(run_model(model, x.repeat(2, 1, 1), next(twice), kernels=True), next(twice))
                 both = scored.backward(loss, unit_loss)
                 return _profile(scored, {"loss": _half(both, 0), "unit": _half(both, 1)})
-        return profile_of(Scored(run_model(model, x, lengths), last), sources)
+        return profile_of(Scored(run_model(model, x, lengths, kernels=True), last), sources)
 
 
 def profile_of(scored: Scored, sources: dict[str, Loss]) -> LagProfile:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+RANGE = 240
+"""Decades that a gradient may move within a span. What lies 50 more below it is still a normal float64."""
+
 
 class Scaled(NamedTuple):
     """The vectors `values * 10 ** exponent`: values are `[batch, time, ...]`, exponents `[batch, time]`.
@@ -18,12 +21,12 @@ class Scaled(NamedTuple):
     exponent: Tensor
 
     @staticmethod
-    def of(values: Tensor, exponent: Tensor | float = 0.0) -> "Scaled":
-        """`values * 10 ** exponent`. It takes `values` over, and normalises them in place."""
+    def of(values: Tensor, exponent: Tensor | float = 0.0, copy: bool = False) -> "Scaled":
+        """`values * 10 ** exponent`. Without `copy`, it takes `values` over and normalises them in place."""
         flat = _vectors(values)
         peak = torch.maximum(flat.amax(2), -flat.amin(2))
         divisor = rows(peak.masked_fill(peak == 0, 1), values)
-        return Scaled(values.div_(divisor), peak.log10() + exponent)
+        return Scaled(values / divisor if copy else values.div_(divisor), peak.log10() + exponent)
 
     @staticmethod
     def at_step(values: Tensor, steps: Tensor, time: int) -> "Scaled":
@@ -62,6 +65,16 @@ class Scaled(NamedTuple):
         return torch.linalg.vector_norm(_vectors(self.values), dim=2).log10() + self.exponent
 
 
+class LayerGradient(NamedTuple):
+    """For each part of the state that has a gradient: its log10 norm, `[batch, time]`, and the gradient at
+    its first value. `inputs` is the gradient at the layer's inputs. None stands for zero or for not wanted.
+    """
+
+    log10_norms: list[Tensor]
+    first: list[Scaled | None]
+    inputs: Scaled | None
+
+
 def rows(per_row: Tensor, like: Tensor) -> Tensor:
     """`per_row` with trailing axes added, so that it broadcasts over `like`."""
     return per_row.reshape(*per_row.shape, *[1] * (like.dim() - per_row.dim()))
@@ -85,6 +98,20 @@ def joint_log10_norm(log10_norms: Sequence[Tensor]) -> Tensor:
     """log10 of the norm of several vectors laid end to end, from log10 of the norm of each."""
     unit = 2 * math.log(10)
     return (torch.stack(list(log10_norms)) * unit).logsumexp(0) / unit
+
+
+def decades_moved(found: Tensor, entering: Tensor) -> float:
+    """How far exponents, `[gradients, batch, time]`, lie from the span's unit; infinite if one may be lost.
+
+    A gradient that is zero everywhere although something has entered may have underflowed in a single step,
+    and one that is not finite may have overflowed. A sample that was not finite on entry is past help.
+    """
+    sound = (entering < math.inf).all(1, keepdim=True)
+    expected = (entering > -math.inf).flip(1).cummax(1).values.flip(1)
+    zero = found == -math.inf
+    distance = found.abs().nan_to_num(math.inf, math.inf).masked_fill(zero, 0).amax(0)
+    distance = distance.masked_fill(zero.all(0) & expected, math.inf)
+    return float(distance.masked_fill(~sound, 0).max())
 
 
 def _vectors(values: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def input_gradient(model: nn.Module, x: Any, loss: Loss, lengths: Lengths = None
     Of several arguments it takes the first. Of integers, it takes what the first embedding makes of them.
     """
     with isolated(x):
-        run = run_model(model, x, lengths, before=tap_input)
+        run = run_model(model, x, lengths, kernels=True, before=tap_input)
         return at_input(run, loss_backward(run, loss))
 
 

@@ -9,7 +9,7 @@ from longlag.errors import LonglagError
 from longlag.flow.autograd import contiguous
 from longlag.flow.diagnostics.jacobian import flat, memory_size, shaped
 from longlag.flow.isolation import isolated
-from longlag.flow.layer.step import NotMeasurable, prepare
+from longlag.flow.layer.step import NotMeasurable, Step
 from longlag.flow.layer.trajectory import Trajectory
 from longlag.flow.network.calls import Calls
 from longlag.flow.network.forward import run_model
@@ -43,7 +43,7 @@ def spectrum(record: Calls, k: int) -> Tensor:
 def _exponents(run: Trajectory, k: int) -> Tensor:
     run.step.require_deterministic("Lyapunov exponents")
     x, lengths, *first = (values.repeat_interleave(k, 0) for values in (run.x, run.lengths, *run.first))
-    copies = Trajectory(prepare(run.cell, x[:, 0], tuple(first), False), x, tuple(first), lengths)
+    copies = Trajectory(Step(run.cell, x[:, 0], tuple(first), False), x, tuple(first), lengths)
     generator = torch.Generator().manual_seed(0)
     draw = torch.randn(memory_size(run), k, dtype=torch.float64, generator=generator, device="cpu")
     frame = torch.linalg.qr(draw).Q.to(x.device).expand(len(run.x), -1, -1)

@@ -13,10 +13,7 @@ from torch import Tensor
 
 from longlag.flow.autograd import contiguous, differentiable
 from longlag.flow.layer.trajectory import Trajectory
-from longlag.flow.scaled import Scaled, common_exponent, rows, total
-
-RANGE = 240
-"""Decades that a gradient may move within a span. What lies 50 more below it is still a normal float64."""
+from longlag.flow.scaled import RANGE, LayerGradient, Scaled, common_exponent, decades_moved, rows, total
 
 APART = 100
 """Gradients that are more decades apart than this are sent back separately, and added afterwards."""
@@ -35,16 +32,6 @@ class Span(NamedTuple):
     outputs: Scaled | None
 
 
-class LayerGradient(NamedTuple):
-    """For each part of the state that has a gradient: its log10 norm, `[batch, time]`, and the gradient at
-    its first value. `inputs` is the gradient at the layer's inputs. None stands for zero or for not wanted.
-    """
-
-    log10_norms: list[Tensor]
-    first: list[Scaled | None]
-    inputs: Scaled | None
-
-
 def layer_backward(
     run: Trajectory,
     at_outputs: Scaled | None,
@@ -56,6 +43,8 @@ def layer_backward(
     `visit` sees the gradients themselves, from the last steps to the first. It may miss steps where all are
     zero.
     """
+    if run.fused is not None and visit is None and (by_kernel := run.fused.backward(at_outputs, at_last)):
+        return by_kernel
     norms = [run.x.new_full(run.x.shape[:2], -math.inf) for _ in run.step.parts]
     inputs = Scaled.zeros(run.x) if run.step.input_gradient else None
     last = {k: gradient for k, gradient in enumerate(at_last) if gradient is not None}
@@ -139,7 +128,7 @@ def _send_back(run: Trajectory, start: int, stop: int, sources: Sources) -> tupl
         for values in stacked:
             values.masked_fill_(rows(~live, values), 0)
     found = [Scaled.of(values, unit) for values in stacked]
-    return found, _decades_moved(torch.stack([part.exponent for part in found]) - unit, entering - unit)
+    return found, decades_moved(torch.stack([part.exponent for part in found]) - unit, entering - unit)
 
 
 def _walk(
@@ -162,17 +151,3 @@ def _walk(
     if run.step.input_gradient:
         series.append([*inputs, torch.zeros_like(run.x[:, 0])])
     return [torch.stack(steps[::-1]).transpose(0, 1) for steps in series]
-
-
-def _decades_moved(found: Tensor, entering: Tensor) -> float:
-    """How far exponents, `[gradients, batch, time]`, lie from the span's unit; infinite if one may be lost.
-
-    A gradient that is zero everywhere although something has entered may have underflowed in a single step,
-    and one that is not finite may have overflowed. A sample that was not finite on entry is past help.
-    """
-    sound = (entering < math.inf).all(1, keepdim=True)
-    expected = (entering > -math.inf).flip(1).cummax(1).values.flip(1)
-    zero = found == -math.inf
-    distance = found.abs().nan_to_num(math.inf, math.inf).masked_fill(zero, 0).amax(0)
-    distance = distance.masked_fill(zero.all(0) & expected, math.inf)
-    return float(distance.masked_fill(~sound, 0).max())

@@ -1,13 +1,16 @@
 """The forward pass of one layer in float64, in blocks of steps that can be run again."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from longlag.cell import State
-from longlag.flow.autograd import contiguous
+from longlag.engine.graph import Unsupported
+from longlag.flow.autograd import cloned, contiguous
+from longlag.flow.layer import fused
 from longlag.flow.layer.step import Step
 from longlag.flow.layer.trial import Snapshot
 
@@ -33,41 +36,53 @@ class Trajectory:
 
     Samples are independent and the weights are constant, so a finished sample simply runs on over zeros. The
     backward pass cuts its gradient once, where it ends, which is far cheaper than masking every step.
+
+    With `kernel`, a long sequence goes to the engine if it can, and single steps are only taken if asked for.
     """
 
-    def __init__(self, step: Step, x: Tensor, first: State, lengths: Tensor) -> None:
+    def __init__(self, step: Step, x: Tensor, first: State, lengths: Tensor, kernel: bool = False) -> None:
         batch, time, _ = x.shape
         self.step, self.cell, self.lengths = step, step.cell, lengths
         self.live = torch.arange(time, device=x.device) < lengths[:, None]
         self.x = x.new_empty(time, batch, x.shape[2]).transpose(0, 1).copy_(x.detach())
-        self.first = state = contiguous([part.detach().clone() for part in first])
-        ends = set(lengths.tolist())
-        if ends != {time}:
+        self.first = contiguous([part.detach().clone() for part in first])
+        if lengths.min() < time:
             self.x.masked_fill_(~self.live[..., None], 0)
-        numbers = sum(part.numel() for part in state)
+        numbers = sum(part.numel() for part in first)
         self.block_size = min(BLOCK, max(BLOCK_NUMBERS // max(numbers, 1), 8))
-        self.starts = range(0, time, self.block_size)
-        self.y = x.new_empty(batch, time, self.cell.output_size)
-        self.last = tuple(part.clone() for part in state)
         self._checkpoints: dict[int, tuple[State, Snapshot]] = {}
         self._kept: dict[int, Block] = {}
         self._latest: dict[int, Block] = {}
-        # A step saves some five tensors of the state's size, each with a header worth about 100 numbers.
-        step_bytes = 8 * 5 * (numbers + 100 * len(state))
         # A large state is computed again about as fast as it is written to fresh memory and read back.
         budget = SAVED_BYTES if self.block_size == BLOCK else SAVED_BYTES // 8
-        for start in self.starts:
-            self._checkpoints[start] = state, step.snapshot()
+        # A step saves some five tensors of the state's size, each with a header worth about 100 numbers.
+        self._kept_steps = budget // (8 * 5 * (numbers + 100 * len(first)))
+        self.fused: fused.FusedRun | None = None
+        if kernel and time >= fused.MIN_LENGTH and step.fusable:
+            with suppress(Unsupported):
+                arguments = self.x, self.first, lengths, step.input_gradient, self._kept_steps
+                self.fused, step.traced = fused.FusedRun(self.cell, *arguments), True
+        self.y, self.last = self._take_steps() if self.fused is None else (self.fused.y, self.fused.last)
+
+    def _take_steps(self) -> tuple[Tensor, State]:
+        """The outputs and the last state. A checkpoint is kept of each block."""
+        (batch, time), lengths, state = self.live.shape, self.lengths, self.first
+        y, last, ends = (
+            self.x.new_empty(batch, time, self.cell.output_size),
+            cloned(state),
+            set(lengths.tolist()),
+        )
+        for start in range(0, time, self.block_size):
+            self._checkpoints[start] = state, self.step.snapshot()
             outputs, block = self._run(start)
-            if (time - start) * step_bytes <= budget:
+            if time - start <= self._kept_steps:
                 self._kept[start] = block
-            self.y[:, start : start + len(outputs)] = torch.stack(outputs).transpose(0, 1)
+            y[:, start : start + len(outputs)] = torch.stack(outputs).transpose(0, 1)
             for end in ends.intersection(range(start + 1, start + len(outputs) + 1)):
-                for part, new in zip(self.last, block.states[end - start - 1], strict=True):
+                for part, new in zip(last, block.states[end - start - 1], strict=True):
                     part[lengths == end] = new.detach()[lengths == end]
             state = block.states[-1]
-        if ends != {time}:
-            self.y.masked_fill_(~self.live[..., None], 0)
+        return y if ends == {time} else y.masked_fill_(~self.live[..., None], 0), last
 
     def saved(self, start: int, stop: int) -> Sequence[Any]:
         """What the derivatives of these steps need. They lie in one block."""
@@ -76,6 +91,8 @@ class Trajectory:
 
     def state_before(self, t: int) -> State:
         """The state that goes into step `t`, or that comes out of the step before."""
+        if t == 0:
+            return self.first
         if t in self._checkpoints:
             return self._checkpoints[t][0]
         return self._block((t - 1) // self.block_size * self.block_size).states[(t - 1) % self.block_size]
@@ -100,10 +117,13 @@ class Trajectory:
 
     def inputs_again(self) -> Iterator[Tensor]:
         """Each step's input, after setting the random streams and the cell as they were at the start."""
-        self._checkpoints[0][1].restore()
+        if self._checkpoints:
+            self._checkpoints[0][1].restore()
         return iter(self.x.unbind(1))
 
     def _block(self, start: int) -> Block:
+        if not self._checkpoints:
+            self._take_steps()
         if start not in self._kept and start not in self._latest:
             self._latest.clear()
             self._checkpoints[start][1].restore()  # a cell that draws noise must draw the same again

@@ -11,7 +11,7 @@ from torch import Tensor
 from longlag.cell import Cell, State, describe
 from longlag.errors import LonglagError
 from longlag.flow.autograd import differentiable, plain_saving
-from longlag.flow.layer.step import NotMeasurable, Step, prepare
+from longlag.flow.layer.step import NotMeasurable, Step
 from longlag.flow.layer.trajectory import Trajectory
 from longlag.flow.layer.trial import same
 from longlag.flow.network.graph import Cut, Graph, Link
@@ -28,6 +28,7 @@ class Place(NamedTuple):
     path: str
     reverse: bool = False
     depth: int = 0
+    eager: bool = False
 
 
 @dataclass(eq=False)
@@ -65,12 +66,16 @@ class Call:
 
 @dataclass
 class Calls:
-    """`events` are in the order in which they happened. `paths` are those of all layers that ran."""
+    """`events` are in the order in which they happened. `paths` are those of all layers that ran.
+
+    `kernels` suits a measurement that needs norms alone, and not each step's state or gradient.
+    """
 
     graph: Graph = field(default_factory=Graph)
     events: list[Call | Tap] = field(default_factory=list)
     paths: set[str] = field(default_factory=set)
     finished: bool = False
+    kernels: bool = False
     _steps: dict[Hashable, Step] = field(default_factory=dict)
     _latest: dict[str, tuple[Call, State]] = field(default_factory=dict)
     _counts: Counter[Hashable] = field(default_factory=Counter)
@@ -82,7 +87,7 @@ class Calls:
         self.paths.add(place.path)
         wanted = torch.is_grad_enabled()
         # A layer that runs without gradients has no entry, nor has one that activation checkpointing repeats.
-        record = self if wanted and not self.finished else Calls(_steps=self._steps)
+        record = self if wanted and not self.finished else Calls(kernels=self.kernels, _steps=self._steps)
         with torch.enable_grad(), plain_saving():
             y, last = record._run(place, cell, x, state, lengths, given)
         return (y, last) if wanted else (y.detach(), tuple(part.detach() for part in last))
@@ -96,8 +101,10 @@ class Calls:
         link = self.graph.link(x)
         key = cell, len(x), link is not None
         if key not in self._steps:
-            self._steps[key] = prepare(cell, x[:, 0].detach(), tuple(p.detach() for p in state), key[2])
-        run = Trajectory(self._steps[key], x, state, _all_lengths(x, lengths))
+            self._steps[key] = Step(cell, x[:, 0].detach(), tuple(p.detach() for p in state), key[2])
+        run = Trajectory(
+            self._steps[key], x, state, _all_lengths(x, lengths), self.kernels and not place.eager
+        )
         before, ended = self._latest.get(place.name, (None, ()))
         if before and given and not place.reverse and all(map(same, state, ended)):
             name, start = before.name, before.start + before.run.x.shape[1]

@@ -44,11 +44,13 @@ def run_model(
     keywords: dict[str, Any] | None = None,
     prefix: str = "",
     taps: bool = True,
+    kernels: bool = False,
     before: Callable[[nn.Module, Calls, tuple[Any, ...]], tuple[Any, ...]] | None = None,
 ) -> ModelRun:
     """Call it, and use its result, inside `isolated`. A plain tuple `x` holds several arguments.
 
-    `before` may change the copy, and gives the arguments to use. `prefix` and `taps` are `take_over`'s.
+    `before` may change the copy, and gives the arguments to use. `prefix` and `taps` are `take_over`'s,
+    and `kernels` is that of `Calls`.
     """
     model = unwrapped(model)
     if not any(isinstance(part, (*OWN, nn.RNNBase)) for part in model.modules()):
@@ -56,7 +58,7 @@ def run_model(
             f"{type(model).__name__} holds no nn.LSTM, nn.GRU, nn.RNN or longlag.Recurrent, so there are no "
             "steps to probe. Wrap a cell in Recurrent, and give a scripted model as it was before."
         )
-    copy, record = frozen_copy(model), Calls()
+    copy, record = frozen_copy(model), Calls(kernels=kernels)
     entered = take_over(copy, record, prefix, taps)
     args, state, keywords = map_leaves(_constant, (x if type(x) is tuple else (x,), state, keywords or {}))
     if before is not None:

@@ -95,7 +95,7 @@ class Gradients:
             found = self._watched(link, gradient.only(bands == band).plain(unit), unit)
             for cut, values in zip(link.cuts, found, strict=True):
                 if values is not None:
-                    self._add(cut, Scaled.of(values.reshape(cut.shape).resolve_conj().clone(), unit))
+                    self._add(cut, Scaled.of(values.reshape(cut.shape), unit, copy=True))
 
     def _add(self, cut: Cut, gradient: Scaled) -> None:
         self._at[cut] = total([self._at[cut], gradient]) if cut in self._at else gradient

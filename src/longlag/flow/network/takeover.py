@@ -47,7 +47,8 @@ def take_over(model: nn.Module, calls: Calls, prefix: str = "", taps: bool = Tru
             if isinstance(module, Recurrent):
                 # A Stack may hold one layer several times, and each of its calls then has a name of its own.
                 own = [
-                    Place(name, path, module in reversed_ones) for name in names.get(module, [whole or "0"])
+                    Place(name, path, module in reversed_ones, eager=module.engine == "eager")
+                    for name in names.get(module, [whole or "0"])
                 ]
                 places = cycle(own)
                 _replace_forward(module, partial(_run_recurrent, calls, places, module))
@@ -99,7 +100,7 @@ def _run_torch(
         given = "" if hx is None else f" with {describe(hx)} as its state"
         raise LonglagError(f"{layer} cannot take {describe(input)}{given}.")
     # A packed batch is sorted by length, and results are wanted in the caller's order.
-    packed = isinstance(input, PackedSequence)
+    eager, packed = getattr(layer, "engine", None) == "eager", isinstance(input, PackedSequence)
     unsort, sort = (input.unsorted_indices, input.sorted_indices) if packed else (None, None)
 
     def run_cell(
@@ -108,7 +109,7 @@ def _run_torch(
         if (key := tuple(map(id, weights))) not in cells:
             cells[key] = cell_over(layer.mode, weights).eval()
         depth, reverse = divmod(index, 1 + layer.bidirectional)
-        place = Place(f"{name}.{depth}".lstrip(".") + "_reverse" * reverse, path, bool(reverse), depth)
+        place = Place(f"{name}.{depth}".lstrip(".") + "_reverse" * reverse, path, bool(reverse), depth, eager)
         first = tuple(_rows(part, unsort) for part in state) or cells[key].initial_state(len(x))
         lengths = None if lengths is None else _rows(lengths.to(x.device), unsort)
         y, last = calls.run(place, cells[key], _rows(x, unsort), first, lengths, bool(state))

@@ -81,7 +81,7 @@ class Profiles:
             return
         try:
             with isolated((args, kwargs)), plain_saving():
-                run = run_model(layer, args, keywords=kwargs, prefix=path)
+                run = run_model(layer, args, keywords=kwargs, prefix=path, kernels=True)
                 profile = profile_of(Scored(run), {"unit": unit_loss})
         except Exception as error:  # a measurement must not end the user's training
             warnings.warn(f"No lag profile of {path or 'the model'}: {error}", stacklevel=1)
