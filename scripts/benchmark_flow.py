@@ -95,7 +95,7 @@ def peak_megabytes() -> float:
 
 
 def cost_in_a_new_process(which: int, length: int) -> str:
-    contenders("lstm", 8, 10, 32)[which]()
+    contenders("lstm", 8, 256, 32)[which]()
     before = peak_megabytes()
     taken = seconds(contenders("lstm", 8, length, 32)[which])
     return f"{taken:.1f} s and {(peak_megabytes() - before):.0f} MB"
@@ -132,7 +132,7 @@ def matrices() -> None:
     """Four heads of 32 by 32, at batch 32 and length 1,024. Diagnostics run as in `longlag probe`."""
     cell = longlag.make_cell("gated_deltanet", 128, 128, heads=4, key_size=32, value_size=32)
     model, x = longlag.Recurrent(cell), torch.randn(32, 1024, 128)
-    longlag.gradient_flow(model, x[:, :2], last_step)
+    longlag.gradient_flow(model, x[:, :256], last_step)  # which may compile a kernel
     calls: dict[str, Callable[[], object]] = {
         "gradient_flow": partial(longlag.gradient_flow, model, x, last_step),
         **{name: partial(diagnose, [name], model, x, None, lambda y: y.sum(-1)) for name in DIAGNOSTICS},
