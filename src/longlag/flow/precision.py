@@ -15,7 +15,9 @@ _WIDER = {
 }
 _ANY_TENSOR = torch.empty(0)  # a mode sees only calls that involve one
 _CASTS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("float", "half", "bfloat16"), Tensor.double),
+    "float": Tensor.double,
+    "half": Tensor.double,
+    "bfloat16": Tensor.double,
     "cfloat": lambda tensor: tensor.to(torch.complex128),
 }
 
