@@ -68,8 +68,7 @@ class LineLog:
 
     def _enter(self, frame: FrameType, *_: Any) -> Any:
         # Inside a custom autograd function nothing has a gradient, and rightly so.
-        in_function = frame.f_back and Path(frame.f_back.f_code.co_filename).match("autograd/function.py")
-        if in_function or not _is_authors(frame.f_code.co_filename):
+        if not _is_authors(frame.f_code.co_filename) or _is_forward_of(torch.autograd.Function, frame):
             return None
         self._note(dict(frame.f_locals), self._lines.get(frame.f_back) if frame.f_back else None)
         return self._follow
@@ -119,6 +118,14 @@ def raised_at(error: BaseException) -> Line | None:
     if frames and isinstance(error, longlag.LonglagError) and (frames[-1].line or "").startswith("raise "):
         return None  # the cell refuses its options, and is not at fault
     return Line(frames[-1].filename, frames[-1].lineno or 0) if frames else None
+
+
+def _is_forward_of(kind: type[Any], frame: FrameType) -> bool:
+    """Whether the frame runs the `forward` of this class or of one derived from it."""
+    if frame.f_code.co_name != "forward":
+        return False
+    own = getattr(kind.forward, "__code__", None) is frame.f_code
+    return own or any(_is_forward_of(derived, frame) for derived in kind.__subclasses__())
 
 
 @cache
