@@ -81,7 +81,10 @@ def cells() -> None:
     ratios = []
     for name in "gru", "lem", "slstm", "lstm_layernorm", "mingru", "gla":
         model, x = longlag.Recurrent(longlag.make_cell(name, INPUTS, 48)), torch.randn(16, 400, INPUTS)
-        calls = partial(longlag.gradient_flow, model, x, last_step), partial(usual_loop, model.cell, x)
+        calls: list[Callable[[], object]] = [
+            partial(longlag.gradient_flow, model, x, last_step),
+            partial(usual_loop, model.cell, x),
+        ]
         calls[0]()
         times = torch.tensor([list(map(seconds, calls)) for _ in range(5)])
         ratios.append((times[:, 1] / times[:, 0]).median())
