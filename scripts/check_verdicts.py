@@ -38,8 +38,8 @@ PLANTED: dict[str, tuple[set[str], list[str]]] = {
         {"exploding"},
         [f"{RNN} {SGD} trainer.gradient_clip_val=null,1"],
     ),
-    "truncation": ({"truncation"}, [f"{ADDING} cell=gru training.truncate=null,5"]),
-    "one unit": ({"capacity"}, [f"{ADDING} cell=gru model.hidden_size=1,16"]),
+    "truncation": ({"truncation"}, [f"{RNN} training.truncate=null,10"]),
+    "two units": ({"capacity"}, [f"{RNN} model.hidden_size=2,32"]),
     "a linear cell": (
         {"capacity"},
         ["task=last_xor task.length=200 optimizer.lr=0.01 cell=gru,lru cells.lru.r_max=0.95"],

@@ -1,5 +1,5 @@
 # @package _global_
-# Every stock cell on adding, with one recipe and 1,000 steps. Change task.length to find each one's longest.
+# Every stock cell on adding, with one recipe and 1,000 steps. `longlag reach` finds each one's longest.
 defaults:
   - override /task: adding
 
@@ -9,7 +9,7 @@ task:
   evaluation_size: 128
 model:
   hidden_size: 16
-cells: # chrono initialisation wherever a cell has it; all else is at its default
+cells: # chrono initialisation for the gated cells, and small matrix states; all else is at its default
   lstm: &chrono
     chrono: ${task.length}
   gru: *chrono
@@ -19,6 +19,14 @@ cells: # chrono initialisation wherever a cell has it; all else is at its defaul
   janet: *chrono
   mingru: *chrono
   slstm: *chrono
+  deltanet: &small {heads: 2, conv: 1}
+  gated_deltanet: *small
+  deltaproduct: *small
+  mlstm: *small
+  gla: {heads: 2}
+  mamba: {conv: 1, d_state: 4}
+  mamba2: {conv: 1, d_state: 4}
+  rglru: {conv: 1}
 optimizer:
   lr: 0.05
 training:
@@ -35,4 +43,6 @@ hydra:
   sweeper:
     params:
       seed: 0,1,2
-      cell: rnn,lstm,gru,gru_torch,lstm_1997,lstm_peephole,lstm_layernorm,janet,indrnn,cornn,lem,mingru,lru,slstm
+      cell: >-
+        rnn,lstm,gru,gru_torch,lstm_1997,lstm_peephole,lstm_layernorm,janet,indrnn,cornn,lem,mingru,lru,slstm,lmu,exprnn,
+        deltanet,gated_deltanet,deltaproduct,gla,mamba,mamba2,mlstm,rglru,attention
