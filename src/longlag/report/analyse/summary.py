@@ -128,6 +128,7 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
             "val/loss": group.val_loss,
             "best_lr": group.best_lr,
             "lr_edge": group.lr_edge,
+            "main_metric": group.headline,
         }
         for name in metrics:
             found = test.get(name, Estimate(math.nan, math.nan, math.nan, 0))

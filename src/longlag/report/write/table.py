@@ -56,7 +56,7 @@ def _cells(row: Row, brief: bool) -> dict[str, str]:
         metric = name.removeprefix("test/")
         words = metric.replace("_", " ")
         ends = [math.nan if row[key] is None else row[key] for key in (name, f"{name}_low", f"{name}_high")]
-        cells[f"test {words}"] = interval(*ends)
+        cells[f"test {words}"] = interval(*ends) if metric == row["main_metric"] else number(row[name])
         for kind in ("baseline", "shortcut"):
             value = row["baseline"] if (kind, metric) == ("baseline", "loss") else row.get(f"{kind}/{metric}")
             cells[kind if metric == "loss" else f"{kind} {words}"] = number(value)
