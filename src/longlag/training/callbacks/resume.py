@@ -71,7 +71,7 @@ def _loops_between_steps(trainer: pl.Trainer, step: int) -> dict[str, Any]:
     loop.batch_progress.increment_by(batches)
     loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(step)
     # Restarted at a validation's step, the loop goes round once without training, and counts that too.
-    validated = batches % trainer.val_check_interval == 0  # type: ignore[operator]
+    validated = batches % trainer.val_check_interval == 0
     loop.on_load_checkpoint({"_batches_that_stepped": step - validated})
     return trainer.fit_loop.state_dict()
 

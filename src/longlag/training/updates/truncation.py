@@ -5,11 +5,12 @@ from torch import Tensor
 
 from longlag.cell import State
 from longlag.models.layers import Stack
+from longlag.models.network import Network
 from longlag.task import Batch
 
 
 def run_truncated(
-    stack: Stack, x: Tensor, state: list[State] | None, batch: Batch, steps: int
+    stack: Stack | Network, x: Tensor, state: list[State] | None, batch: Batch, steps: int
 ) -> tuple[Tensor, list[State]]:
     """The stack's outputs and last state, with the gradient cut every `steps` steps.
 
