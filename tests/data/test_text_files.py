@@ -329,7 +329,16 @@ def test_the_label_is_the_column_with_few_values(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("суп был тёплый", "cp1251"), ("η σούπα", "cp1253"), ("zupa była ciepła", "cp1250"), ("汤很热", "gbk")],
+    [
+        ("суп был тёплый", "cp1251"),
+        ("η σούπα", "cp1253"),
+        ("zupa była ciepła", "cp1250"),
+        ("汤很热", "gbk"),
+        ("dobrý večer přátelé", "cp1250"),
+        ("çorba çok güzel değildi", "cp1254"),
+        ("a hűtő előtt ültünk öten és várunk", "cp1250"),
+        ("labai ačiū už sriubą", "cp1257"),
+    ],
 )
 def test_other_code_pages_are_not_read_as_western(tmp_path, text, encoding):
     content = f"text,label\n{text},a\n".encode(encoding)
@@ -338,6 +347,18 @@ def test_other_code_pages_are_not_read_as_western(tmp_path, text, encoding):
     assert read(tmp_path, content, encoding=encoding) == [(text, "a")]
 
 
-@pytest.mark.parametrize("text", ["Größe süß", "¿Qué coração? ¡Sí!", "Það er þú", "créée à 20 °C", "µg/m³"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Größe süß",
+        "¿Qué coração? ¡Sí!",
+        "Það er þú",
+        "créée à 20 °C",
+        "µg/m³",
+        "blåbær på øya",
+        "è così però",
+        "Björk and Almodóvar in a café in São Paulo" + " and so on" * 15,
+    ],
+)
 def test_western_languages_are_read_in_windows_1252(tmp_path, text):
     assert read(tmp_path, f"text,label\n{text},a\n".encode("cp1252")) == [(text, "a")]

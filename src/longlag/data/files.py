@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import os
-import re
 import tarfile
 import unicodedata
 import zipfile
@@ -16,6 +15,7 @@ from io import BytesIO, FileIO
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from longlag.data.code_pages import check_western
 from longlag.data.notes import note
 from longlag.errors import LonglagError
 
@@ -23,8 +23,6 @@ MAX_BYTES = 2**30
 """The most that one data set may hold, unpacked."""
 MAX_FILES = 1_000_000
 OFFICE_SUFFIXES = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers", ".parquet", ".doc", ".docx", ".rtf", ".pdf")
-_NOT_WESTERN = re.compile("[À-ÿ]{3}|[a-z][³¹¿¾][a-z]|[¡-¿][À-ÿ][¡-¿]")
-"""Accented letters in a row, or a sign among letters."""
 
 
 @dataclass(frozen=True)
@@ -82,19 +80,8 @@ class File:
                 "Save it as UTF-8, or name its encoding as task.encoding."
             )
         if not named and decoded.original_encoding == "windows-1252":
-            self._check_western(text)
+            check_western(self.name, text)
         return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
-
-    def _check_western(self, text: str) -> None:
-        """Almost any bytes are valid Windows-1252, but other code pages give words that no language has."""
-        words = [word for word in text.split() if not word.isascii()]
-        odd = [word for word in words if _NOT_WESTERN.search(word)]
-        if len(odd) > len(words) / 3:
-            raise LonglagError(
-                f"{self} is not in UTF-8, and as Windows-1252 it has words such as {odd[0][:30]!r}. "
-                "Save it as UTF-8, or name its encoding, as in task.encoding=cp1251."
-            )
-        note(f"{self}, at {words[0][:30]!r}", "read as Windows-1252. For another encoding, set task.encoding")
 
 
 def list_files(path: Path, suffixes: Collection[str] | None, encoding: str | None = None) -> list[File]:
