@@ -56,6 +56,7 @@ def test_series_with_channels_and_a_test_file_beside_them(tmp_path):
         ("a.csv", "0.5,1.5,1\n", "row 1, column 1: '0.5' is a value, not a class"),
         ("a.csv", "id,t1,label,t2\n1,2,a,x\n", "row 2, column 4: 'x' is not a number"),
         ("a.csv", "subject,kind,t1,t2\n1,2,3,4\n", "a.csv: the header does not show the class"),
+        ("a.csv", "id,time,x,label\n1,0,5,a\n1,1,6,a\n", "column 'time': .* a row for each step"),
         ("a.csv", "label,t1,t2\n", "no rows of data"),
         ("a.ts", "@data\n1,2:3:a\n", "row 2: each channel needs as many values"),
         ("a.ts", "@data\n1,2:a\n1,2\n", "row 3: the label is missing"),

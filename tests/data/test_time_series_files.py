@@ -233,6 +233,8 @@ def test_gaps_are_filled_from_the_past_and_counted(tmp_path, caplog):
 def test_a_code_for_gaps_is_pointed_out(tmp_path, caplog):
     read(tmp_path, "\n".join(map(str, ["sales", *range(20), -200, 3, -200])))
     assert "set task.missing=-200 (2 in all)" in caplog.text
+    read(tmp_path, "\n".join(map(str, ["sales", *range(20), -9999])))
+    assert "set task.missing=-9999" in caplog.text
 
 
 @pytest.mark.parametrize("minutes", [60, 15])
@@ -262,7 +264,7 @@ def test_the_column_that_explains_repeated_dates_names_the_series(tmp_path, key)
     [
         ("series_id,sales", "{shop},{i}", [0, 10]),
         ("land,Jahr,sales", "{shop},19{day},{i}", [0, 10]),
-        ("season,sales", "{shop},{i}", [0]),
+        ("season,t,sales", "{shop},{i},{i}", [0]),
     ],
 )
 def test_series_are_found_without_a_column_called_date(tmp_path, header, row, starts):
@@ -318,3 +320,64 @@ def test_dates_go_on_beyond_the_table(tmp_path, header, written, ahead):
     (tmp_path / "a.csv").write_text(f"{header},sales\n" + "".join(f"{cell},5\n" for cell in written.split()))
     table = read_time_series(tmp_path / "a.csv", "sales")
     assert table.ahead(2)[0][-len(ahead) :] == ahead
+
+
+@pytest.mark.parametrize("spacing", ["BME", "BMS", "BQE", "SMS", "SME", "bh", "h", "28D", "W", "YS", "7min"])
+@pytest.mark.parametrize("rows", [40, 43])
+def test_future_dates_keep_to_the_calendar(tmp_path, spacing, rows):
+    dates = pd.date_range("2021-03-03", periods=rows + 9, freq=spacing)  # a Wednesday, so a weekend shows
+    pd.DataFrame({"date": dates[:rows], "sales": 1}).to_csv(tmp_path / "a.csv", index=False)
+    assert pd.to_datetime(read_time_series(tmp_path / "a.csv").ahead(9)[0]).tolist() == dates[9:].tolist()
+
+
+def test_no_date_is_made_up_after_uneven_ones(tmp_path):
+    (tmp_path / "a.csv").write_text("date,sales\n" + "".join(f"2024-01-{d:02},1\n" for d in (1, 4, 13, 19)))
+    assert read_time_series(tmp_path / "a.csv").ahead(1)[0][-2:] == ["2024-01-19", "1 after 2024-01-19"]
+
+
+@pytest.mark.parametrize("layout", ["blocks", "mixed", "seconds apart"])
+def test_series_that_no_repeated_date_shows_are_not_joined(tmp_path, layout):
+    frame = pd.DataFrame({"unit": [1] * 20 + [2] * 20, "sales": [*range(20), *range(100, 120)]})
+    if layout == "seconds apart":
+        frame["date"] = [time + timedelta(seconds=s) for s in (0, 3) for time in HOURS[:20]]
+    if layout == "mixed":
+        frame = frame.sort_values("sales", key=lambda sales: sales % 100, kind="stable")
+    content = frame.to_csv(index=False)
+    with pytest.raises(LonglagError, match=r"column 'unit'.*may name separate series"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, series=["unit"]) == sorted(frame.sales)
+    assert len(read(tmp_path, content, series=["none"])) == 40
+
+
+def test_a_weekday_is_no_series(tmp_path):
+    days = pd.bdate_range("2024-01-01", periods=60)
+    frame = pd.DataFrame(
+        {"date": days, "weekday": days.day_name(), "sales": 100 * days.day_of_week + days.day}
+    )
+    assert read(tmp_path, frame.to_csv(index=False)) == frame.sales.tolist()
+
+
+@pytest.mark.parametrize(
+    ("header", "leads", "parts"),
+    [("Date,HE", ["2024-01-01", "2024-01-02"], 24), ("Year,MO", [2020, 2021], 12)],
+)
+def test_hours_or_months_of_any_name_are_not_taken_for_series(tmp_path, header, leads, parts):
+    rows = [f"{lead},{part + 1},{i}" for i, (lead, part) in enumerate(product(leads, range(parts)))]
+    content = "\n".join([f"{header},sales", *rows])
+    with pytest.raises(LonglagError, match="may name series or be a part of the time"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, date=header.split(",")) == list(range(2 * parts))
+
+
+@pytest.mark.parametrize(
+    ("times", "header", "spelling", "features"),
+    [
+        (HOURS, "year,month,day,hour", "%Y,%m,%d,%H", ["hour"]),
+        (HOURS, "date,hour", "%F,%H", ["hour"]),
+        (MONTHS, "year,month", "%Y,%m", ["year", "month"]),
+    ],
+)
+def test_a_feature_may_be_a_part_of_the_date(tmp_path, times, header, spelling, features):
+    rows = [f"{time:{spelling}},{i}" for i, time in enumerate(times)]
+    content = "\n".join([f"{header},sales", *rows[::-1]])
+    assert read(tmp_path, content, features=features) == list(range(len(times)))

@@ -1,62 +1,14 @@
-"""The series that a table's rows belong to, and their order in time."""
-
-from collections.abc import Sequence
+"""The order in time of a table's rows."""
 
 import numpy as np
 import pandas as pd
 
-from longlag.data.examples import label_key
 from longlag.data.forecasting.times import AS_THEY_STAND, is_surely_time
 from longlag.data.notes import note
 from longlag.data.tables.table import Table
 from longlag.errors import LonglagError
 
-SERIES_NAMES = ("series", "series id", "series name", "unique id", "item id", "ticker", "symbol")
-TAKEN = "taken to name the series. If the rows are one series, set task.series=none"
 HOUR = np.timedelta64(1, "h")
-
-
-def series_numbers(table: Table, columns: Sequence[int], times: np.ndarray | None) -> np.ndarray:
-    """Each row's series, from 0 in the order of their names. `North` is `north`, unless they share times."""
-    if not columns:
-        return np.zeros(len(table), int)
-    names = table.frame[list(columns)]
-    loose = names.map(label_key)
-    if (
-        times is None
-        or loose.assign(time=times).duplicated().sum() == names.assign(time=times).duplicated().sum()
-    ):
-        names = loose
-    return names.groupby(list(columns)).ngroup().to_numpy()
-
-
-def series_column(table: Table, times: np.ndarray | None, skip: Sequence[int]) -> list[int]:
-    """The column that is called the series, or that explains why most rows share their time with another."""
-    for i in table.named(SERIES_NAMES):
-        if i not in skip and 1 < table.frame[i].nunique() <= len(table) / 2:
-            note(f"{table.file}, column {table.title(i)}", TAKEN)
-            return [i]
-    if times is None or _repeats_an_hour(times):
-        return []
-    counts = np.unique(times, return_counts=True)[1]
-    if counts[counts > 1].sum() <= len(times) / 2:
-        return []
-    found: dict[bytes, int] = {}
-    for i in (i for i in range(table.width) if i not in skip):
-        numbers, names = pd.factorize(table.frame[i])
-        # A measurement tells all rows apart too, but has far more values than there are rows at one time.
-        if 1 < len(names) <= min(2 * counts.max(), len(table) / 2):
-            repeats = pd.DataFrame({"series": numbers, "time": times}).duplicated().sum()
-            if repeats <= (len(times) - len(counts)) / 10:
-                found.setdefault(numbers.tobytes(), i)  # a shop's name and its code are one answer
-    if len(found) > 1:
-        raise table.ask("repeats its times, and several columns could name the series", "series")
-    for i in found.values():
-        note(
-            f"{table.file}, column {table.title(i)}",
-            TAKEN,
-        )
-    return list(found.values())
 
 
 def choose_reading(table: Table, lead: int, readings: list[np.ndarray], series: np.ndarray) -> np.ndarray:
@@ -103,7 +55,7 @@ def _is_straight(times: np.ndarray, series: np.ndarray) -> bool:
     return bool((steps >= 0).all() or (steps <= 0).all())
 
 
-def _repeats_an_hour(times: np.ndarray) -> bool:
+def repeats_an_hour(times: np.ndarray) -> bool:
     """Whether times repeat only as when clocks go back: twice, within an hour, and at most once a year."""
     different, counts = np.unique(times, return_counts=True)
     if times.dtype.kind != "M" or counts.max() != 2 or len(different) < 2 or np.diff(different).min() > HOUR:
@@ -119,7 +71,7 @@ def _sorted(table: Table, lead: int, rows: np.ndarray, times: np.ndarray, values
     rows = rows[np.argsort(times[rows], kind="stable")]
     if (np.diff(times[rows]).astype(float) > 0).all():
         return rows
-    if not _repeats_an_hour(times[rows]):
+    if not repeats_an_hour(times[rows]):
         copies = pd.DataFrame(values[rows]).assign(time=times[rows]).duplicated().to_numpy()
         if copies.any():
             note(
@@ -131,12 +83,12 @@ def _sorted(table: Table, lead: int, rows: np.ndarray, times: np.ndarray, values
     again = np.flatnonzero(times[rows][1:] == times[rows][:-1]) + 1
     if not len(again):
         return rows
-    if not _repeats_an_hour(times[rows]):
+    if not repeats_an_hour(times[rows]):
         first, second = sorted(rows[again[0] - 1 : again[0] + 1])
         raise LonglagError(
             f"{table.place(second, lead)}: the same time as row {table.frame.index[first]}, with other "
-            "values. Keep one row for each time, or name what tells the series apart, as in "
-            "task.series=store or 'task.series=[store,item]'."
+            "values. Keep one row for each time, name what tells the series apart, as in task.series=store "
+            "or 'task.series=[store,item]', or name all parts of the time, as in 'task.date=[day,hour]'."
         )
     note(
         table.place(rows[again[0]], lead),

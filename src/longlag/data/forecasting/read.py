@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from longlag.data.files import list_files
-from longlag.data.forecasting.order import choose_reading, series_column, series_numbers, time_order
+from longlag.data.forecasting.groups import refuse_joined_series, series_column, series_numbers
+from longlag.data.forecasting.order import choose_reading, time_order
 from longlag.data.forecasting.series import TimeSeries
 from longlag.data.forecasting.times import date_columns, is_surely_time, read_times, within_days
 from longlag.data.notes import gathering_notes, note
@@ -45,14 +46,16 @@ def read_time_series(
         raise LonglagError(f"{path} holds several tables, such as {file} and {others[0]}. Name one.")
     table = _without_remarks(numeric_table(file, [target] if isinstance(target, str) else []))
     chosen = [_find(table, target, "target")] if target is not None else []
-    chosen += [_find(table, name, "features") for name in features]
+    inputs = [_find(table, name, "features") for name in features]
     keep_order, one_series = ([name.lower() for name in names] == ["none"] for names in (date, series))
     wanted = [name for name in series if not new or table.named([name]) or name.isdecimal()]
     groups = [] if one_series else [table.find(name, "series") for name in wanted]
     clock: list[int] = []
     readings: list[np.ndarray] = []
     if find_dates:
-        clock, readings = _clock(table, () if keep_order else date, chosen + groups, day_first, keep_order)
+        named = () if keep_order else date
+        clock, readings = _clock(table, named, chosen + groups, inputs, day_first, keep_order)
+    chosen += inputs
     if not groups and not one_series:
         groups = series_column(table, readings[0] if readings else None, chosen + clock)
     if target is None:
@@ -73,6 +76,9 @@ def read_time_series(
         times = choose_reading(table, clock[0], readings, numbers)
         order = time_order(table, clock[0], times, numbers, values, guessed=not date)
     order, filled = _filled(table, chosen, values, order, numbers)
+    if not groups and not one_series:
+        when = readings[0] if readings and times is None else times
+        refuse_joined_series(table, order, when, filled[:, 0], chosen + clock)
 
     rows = table.frame.iloc[order]
     starts = np.flatnonzero(np.diff(numbers[order], prepend=-1))
@@ -109,12 +115,19 @@ def _without_remarks(table: Table) -> Table:
 
 
 def _clock(
-    table: Table, names: Sequence[str], skip: list[int], day_first: bool | None, optional: bool
+    table: Table,
+    names: Sequence[str],
+    skip: list[int],
+    inputs: list[int],
+    day_first: bool | None,
+    optional: bool,
 ) -> tuple[list[int], list[np.ndarray]]:
     """The columns of the time, and their readings."""
     try:
         columns = [table.find(name, "date") for name in names]
-        columns = columns + within_days(table, columns, skip) if columns else date_columns(table, skip)
+        columns = (
+            columns + within_days(table, columns, skip) if columns else date_columns(table, skip, inputs)
+        )
         return columns, read_times(table, columns, day_first) if columns else []
     except LonglagError:
         if optional:
@@ -168,7 +181,7 @@ def _numbers(table: Table, index: int, decimal: Decimal | None, marks: Sequence[
     for end, rest in ((0, different[1:]), (-1, different[:-1])) if len(different) > 10 else ():
         code = f"{different[end]:.15g}"
         apart = np.abs(rest - different[end]).min() > np.ptp(rest) / 5
-        if apart and counts[end] > 1 and re.fullmatch(r"-\d+0*|-?9+(\.9+)?", code):
+        if apart and re.fullmatch(r"-\d+|-?9+(\.9+)?" if counts[end] > 1 else r"-?999+(\.9+)?", code):
             what = f"{code} lies far from all other values. If it marks a gap, set task.missing={code}"
             table.note(values == different[end], index, what)
     return values

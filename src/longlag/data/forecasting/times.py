@@ -27,13 +27,17 @@ _TIME_OF_DAY = re.compile(
 _SECONDS = {"week": 7 * 86400, "day": 86400, "hour": 3600, "minute": 60, "second": 1}
 
 
-def date_columns(table: Table, skip: Sequence[int]) -> list[int]:
-    """The columns that say when a row is: a date with its time of day, or year, month and so on."""
-    first = {i: _specimen(table.column(i)) for i in range(table.width) if i not in skip}
+def date_columns(table: Table, skip: Sequence[int], inputs: Sequence[int]) -> list[int]:
+    """The columns that say when a row is: a date with its time of day, or year, month and so on.
+
+    The model's `inputs` count only as parts of a date, as the hour does when it is a feature too.
+    """
+    first = {i: _specimen(table.column(i)) for i in range(table.width) if i not in (*skip, *inputs)}
     clocks = clock_columns(table, skip)
     free = [i for i in first if i not in clocks]
     named = [i for i in table.named(NAMES) if i in free]
-    units = [i for unit in UNITS for i in table.named([unit]) if i in free]
+    parts = [*free, *inputs] if table.named(["year"]) else free
+    units = [i for unit in UNITS for i in table.named([unit]) if i in parts]
     if dates := [i for i in free if not is_number(first[i]) and is_date(first[i])]:
         found = [i for i in dates if i in named] or dates
     elif not (found := [i for i in free if _has_name(table, i, DATES)]):

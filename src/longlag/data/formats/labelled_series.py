@@ -18,6 +18,7 @@ from longlag.data.tables.table import extent, is_row_name, name_key
 from longlag.errors import LonglagError
 
 LABELS = {"label", "class", "target", "category"}
+TIMES = ("time", "timestamp", "date", "datetime", "step", "time step", "timestep", "t", "frame")
 ARCHIVE_FORMATS = (".ts", ".arff")
 FORMATS = (*ARCHIVE_FORMATS, ".tsv", *TABLE_SUFFIXES)
 Case = tuple[int, list[list[str]], str]
@@ -130,6 +131,11 @@ def _in_table(file: File, labelled: bool, known: Collection[str]) -> tuple[str |
             known = ()  # a column that is called the label is one, whatever it holds
         label, other = _columns(str(file), table.names, labelled)
     columns = [i for i in table.frame if i != label and i not in other]
+    if labelled and (times := [i for i in table.named(TIMES) if i in columns]):
+        raise LonglagError(
+            f"{file}, column {table.title(times[0])}: the table seems to have a row for each step. Give each "
+            "series one row, without that column, or use the .ts format for several channels."
+        )
     labels = [""] * len(table) if label is None else table.column(label)
     for row, key in enumerate(map(label_key, labels)):
         if is_number(key) and (not key.lstrip("-").isdecimal() or (known and key not in known)):
