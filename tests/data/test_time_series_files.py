@@ -381,3 +381,12 @@ def test_a_feature_may_be_a_part_of_the_date(tmp_path, times, header, spelling, 
     rows = [f"{time:{spelling}},{i}" for i, time in enumerate(times)]
     content = "\n".join([f"{header},sales", *rows[::-1]])
     assert read(tmp_path, content, features=features) == list(range(len(times)))
+
+
+def test_a_merged_name_stands_for_each_column_below_it(tmp_path):
+    names = pd.MultiIndex.from_product([["Close", "Open"], ["Y", "Z"]], names=["Price", "Ticker"])
+    frame = pd.DataFrame([[1, 2, 3, 4], [5, 6, 7, 8]], pd.Index(DAYS[:2], name="Date"), names)
+    frame.to_excel(tmp_path / "a.xlsx")
+    assert read_time_series(tmp_path / "a.xlsx", "Close Z").values[:, 0].tolist() == [2, 6]
+    with pytest.raises(LonglagError, match="'Close Y', 'Close Z'"):
+        read_time_series(tmp_path / "a.xlsx", "Close")

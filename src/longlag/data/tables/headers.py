@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import dropwhile, pairwise, zip_longest
+from itertools import accumulate, dropwhile, pairwise, zip_longest
 
 from longlag.data.examples import MISSING, label_key
 from longlag.data.files import File
@@ -40,7 +40,7 @@ def _is_remark(cells: list[str]) -> bool:
 
 def _above_numbers(file: File, names: set[str], cells: Cells) -> Header:
     """The data starts where rows of values do. The header is the fullest of the rows above that span it."""
-    rows = cells.head(HEAD)
+    rows = _unmerged(cells.head(HEAD))
     naming = [
         i
         for i, row in enumerate(rows)
@@ -84,6 +84,15 @@ def _above_numbers(file: File, names: set[str], cells: Cells) -> Header:
         else:
             header = [f"{name} {more}".strip() if header.count(name) > 1 else name for name, more in parts]
     return header, start
+
+
+def _unmerged(rows: list[list[str]]) -> list[list[str]]:
+    """In a workbook, pandas writes an upper name once for all the columns that it spans."""
+    if len(rows) > 3 and extent(rows[2]) == 1 < extent(rows[0]) and not any(map(is_value, rows[1])):
+        top, lower = rows[:2]
+        if len(top) == len(lower) == extent(lower) and all(top[:2]):
+            return [list(accumulate(top, lambda left, cell: cell or left)), *rows[1:]]
+    return rows
 
 
 def _merit(rows: list[list[str]], i: int, start: int, span: int) -> tuple[bool, int]:
