@@ -12,7 +12,7 @@ from longlag.errors import LonglagError
 from longlag.flow.gradient import Loss, per_sample
 from longlag.flow.network.backward import Backward, Visit, backward
 from longlag.flow.network.forward import OWN, TORCH, ModelRun, run_model, unwrapped
-from longlag.flow.network.layout import find_output, last_true
+from longlag.flow.network.layout import find_output, last_true, layer_rows
 from longlag.flow.scaled import Scaled
 
 
@@ -28,8 +28,17 @@ class Scored:
 
     def __init__(self, run: ModelRun, last: Tensor | None = None) -> None:
         self.run = run
-        top, live, y, self._timed = find_output(run)
-        self._shape, ends = live.shape, last_true(live)
+        top, live, y, self._timed = output = find_output(run)
+        if self._timed and y.shape[1] != live.shape[1]:
+            if last is not None or not live.all():
+                raise LonglagError(
+                    f"The output has {y.shape[1]} steps and layer {top} took {live.shape[1]}, so a mask or "
+                    "padding does not say where lag 0 is. Let the model return only the scored step, or use "
+                    "gradient_flow."
+                )
+            y, self._timed = y[:, -1], False
+        self._rows = layer_rows(run, output)
+        self._shape, ends = live.shape, last_true(live)[self._rows]
         if last is not None and (last.shape != ends.shape or (last.to(ends) > ends).any()):
             raise LonglagError(
                 f"The mask scores steps that layer {top} did not take: it ran {len(ends)} sequences of "
@@ -52,12 +61,20 @@ class Scored:
         origin = {}
         for layer in dict.fromkeys(layer for layer, _ in norms):
             parts = torch.stack([norm for key, norm in norms.items() if key[0] == layer])
-            if self.last is not None and layer not in backwards and parts.shape[1:] == self._shape:
-                origin[layer] = self.last
+            reached, live = (parts > -math.inf).any(0), ~parts.isnan().all(0)
+            if layer not in backwards and (scored := self._scored_steps(reached)) is not None:
+                origin[layer] = scored
             else:  # lag 0 is where the gradient enters the layer
-                reached, live = (parts > -math.inf).any(0), ~parts.isnan().all(0)
                 origin[layer] = last_true(reached.where(reached.any(1, keepdim=True), live))
         return Lags(norms, found.first_tap, origin)
+
+    def _scored_steps(self, reached: Tensor) -> Tensor | None:
+        """`last` in a layer's rows, unless its steps are not the output's, as when its input is flipped."""
+        if self.last is None or reached.shape != self._shape:
+            return None
+        steps = self.last[self._rows.argsort()]
+        missed = reached.any(1) & ~reached.gather(1, steps[:, None])[:, 0]
+        return steps if type(self.run.model) in OWN or not missed.any() else None
 
 
 def run_scored(model: nn.Module, x: Any, mask: Tensor | None, **options: Any) -> Scored:
