@@ -1,6 +1,7 @@
 """`accelerate` and `from_torch` on models as people write them, and under torch's other tools."""
 
 import copy
+import inspect
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -252,3 +253,20 @@ def test_ddp_sees_every_gradient(tmp_path, monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     assert engines_used(ours) == ["fused"]
+
+
+@pytest.mark.parametrize("name", ["_flat_weights", "_update_flat_weights"])
+def test_torchs_own_forward_runs_if_torch_renames_its_list_of_weights(monkeypatch, name):
+    for kind in (nn.RNNBase, nn.GRU):
+        for function in filter(inspect.isfunction, list(vars(kind).values())):
+            code = function.__code__
+            names = tuple("_renamed" if used == name else used for used in code.co_names)
+            monkeypatch.setattr(function, "__code__", code.replace(co_names=names))
+    if hasattr(nn.RNNBase, name):
+        monkeypatch.setattr(nn.RNNBase, "_renamed", getattr(nn.RNNBase, name), raising=False)
+        monkeypatch.delattr(nn.RNNBase, name)
+    layer = nn.GRU(6, 5)
+    expected = layer(X)
+    assert not hasattr(layer, name)
+    assert_close(longlag.accelerate(layer, engine="eager")(X), expected)
+    assert layer.engine_used == "torch"

@@ -50,6 +50,8 @@ class Accelerated(nn.RNNBase):
 
         None leaves the call to torch's `forward`. So does every wrong argument, so that the error is torch's.
         """
+        if not (hasattr(self, "_flat_weights") and hasattr(self, "_update_flat_weights")):
+            return None, "torch"  # these private names may change with any release of torch
         call = checked_call(self, input, hx)
         if call is None:
             return None, "torch"
