@@ -13,6 +13,7 @@ from longlag import LonglagError
 from longlag.cli import main
 from longlag.training import load_run
 from longlag.training.setup import set_up
+from longlag.training.unused_settings import unused_settings
 from longlag.training.updates.optimizers import without_decay
 
 PLAIN = ["trainer.log_every_n_steps=1", "trainer.gradient_clip_val=0", "probe.enabled=false"]
@@ -245,3 +246,19 @@ def test_a_limited_test_is_fair_to_long_sequences_and_has_their_baseline(tmp_pat
     assert result["baseline"] == pytest.approx(-sum(math.log(shares[name]) for name in names) / len(names))
     losses = [run.task.loss(run.model(b.inputs, b.lengths), b.targets)[b.mask] for b in batches]
     assert result["metrics"]["test/loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
+
+
+def test_a_scheduler_may_not_erase_the_rate_of_a_group():
+    overrides = ["optimizer.groups.still.match=readout.*", "optimizer.groups.still.lr=0", "cell=rnn"]
+    overrides += ["scheduler._target_=torch.optim.lr_scheduler.OneCycleLR", "scheduler.total_steps=12"]
+    assert "in this order: others, still" in train("one", *overrides, "scheduler.max_lr=0.1")["error"]
+    assert train("each", *overrides, "scheduler.max_lr=[0.1,0]")["status"] == "finished"
+    first = set_up(config_of("cell=rnn")).model.readout.weight
+    assert torch.equal(load_run("each", "last").model.readout.weight, first)
+
+
+@pytest.mark.parametrize(("steps", "noted"), [(12, ["task.length", "scheduler.warmup=13"]), (13, [])])
+def test_a_curriculum_or_warm_up_that_outlasts_the_run_gets_a_note(steps, noted):
+    overrides = ["training.curriculum=[3,4]", "training.curriculum_steps=6", "scheduler.warmup=13"]
+    config = config_of(*overrides, f"trainer.max_steps={steps}")
+    assert [note.split()[0] for note in unused_settings(config, set_up(config))] == noted

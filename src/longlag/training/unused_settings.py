@@ -21,6 +21,14 @@ def unused_settings(config: Config, setup: Setup) -> Iterator[str]:
                 yield f"model.{name} has no effect: task {task!r} has no integer inputs to embed."
     if config.training.stop_after_solved is not None and not _has_criterion(setup.task):
         yield f"training.stop_after_solved has no effect: task {task!r} has no criterion for being solved."
+    training, steps = config.training, config.trainer.max_steps
+    if training.curriculum and 0 < steps <= (needed := len(training.curriculum) * training.curriculum_steps):
+        yield (
+            f"task.length has no effect on training: the curriculum takes {needed} steps, and the run ends "
+            f"at {steps}. Lower training.curriculum_steps."
+        )
+    if 0 < steps < config.scheduler.warmup:
+        yield f"scheduler.warmup={config.scheduler.warmup} outlasts the run, which never has the full rate."
     if config.probe.diagnostics and not config.probe.enabled:
         yield "probe.diagnostics has no effect: probe.enabled is false."
 

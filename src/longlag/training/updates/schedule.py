@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from longlag.config import targets
 from longlag.config.optimization import AnyScheduler, Decay, Plateau, TargetScheduler
-from longlag.errors import unknown
+from longlag.errors import LonglagError, unknown
 
 SHAPES = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -65,7 +65,16 @@ class Schedule:
 def _scheduler(section: AnyScheduler, optimizer: Optimizer, steps: int) -> LRScheduler:
     """What follows the warm-up, for `steps` steps."""
     if isinstance(section, TargetScheduler):
-        return targets.instantiate("scheduler", section.options, optimizer)
+        rates = [float(group["lr"]) for group in optimizer.param_groups]
+        scheduler = targets.instantiate("scheduler", section.options, optimizer)
+        initial = {float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups}
+        if len(initial) < len(set(rates)):  # as OneCycleLR and CyclicLR do, when given one number
+            names = ", ".join(group["name"] for group in optimizer.param_groups)
+            raise LonglagError(
+                f"{section.name} replaces the rates of optimizer.groups with its own. "
+                f"Give it a list with a rate for each group, in this order: {names}."
+            )
+        return scheduler
     if isinstance(section, Plateau):
         options = section.model_dump(exclude={"name", "warmup", "steps", "monitor"})
         return ReduceLROnPlateau(optimizer, **options)
