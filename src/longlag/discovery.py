@@ -7,7 +7,8 @@ import importlib.util
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
@@ -42,10 +43,25 @@ def import_file(path: Path) -> None:
         raise LonglagError(f"Plugin file {path} is not a Python file.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        _guarded(str(path), partial(spec.loader.exec_module, module))
+        with working_directory_on_path():
+            _guarded(str(path), partial(spec.loader.exec_module, module))
     except LonglagError:
         del sys.modules[name]
         raise
+
+
+@contextmanager
+def working_directory_on_path() -> Iterator[None]:
+    """A console script does not have it there. It comes last, so that no user's file hides a library."""
+    folder = str(Path.cwd())
+    absent = folder not in sys.path
+    if absent:
+        sys.path.append(folder)
+    try:
+        yield
+    finally:
+        if absent and folder in sys.path:
+            sys.path.remove(folder)
 
 
 @cache

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from training.harness import result_of, tiny, train
+from training.harness import TRAP, result_of, tiny, train
 
 from longlag import LonglagError
 from longlag.cli import main
@@ -115,6 +115,18 @@ def test_a_job_records_the_code_that_it_runs_and_not_a_later_edit(add_plugin, re
     edit(file, "1.0 *", "0.3 *")
     train("second", "cell=mine", *SHORT)
     assert [copy.read_text() for copy in Path("second/source").glob("mine.*")] == [CELL]
+
+
+def test_a_plugin_may_import_from_the_working_directory_and_that_file_counts(add_plugin, restart):
+    sys.path[:] = [entry for entry in sys.path if entry not in ("", ".")]  # as for the console script
+    Path("my_constants.py").write_text("SCALE = 1")
+    add_plugin("trap", "import my_constants\n" + TRAP)
+    assert train("run", "cell=trap", *SHORT)["status"] == "finished"
+    assert str(Path.cwd()) not in sys.path
+    edit("my_constants.py", "1", "2")
+    restart()
+    with pytest.raises(LonglagError, match=r"my_constants\.py changed"):
+        load_run("run")
 
 
 def test_a_library_is_not_followed_wherever_it_is_installed(restart, tmp_path):

@@ -57,6 +57,20 @@ class Unloadable(pl.Callback):
     def state_dict(self):
         return {"mean": np.float64(1)}
 
+class Logs(pl.Callback):
+    def __init__(self, name, on_epoch=False):
+        self.name, self.on_epoch = name, on_epoch
+
+    def on_train_batch_end(self, *_):
+        self.log_dict({self.name: 7.0}, on_epoch=self.on_epoch, batch_size=1)
+
+    def on_validation_epoch_end(self, *_):
+        self.log("val/mine", 8.0, on_epoch=True)
+
+class Accumulates(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        trainer.accumulate_grad_batches = 2
+
 class Swaps(pl.Callback):
     '''Validates other weights than it trains, as weight averaging does.'''
 
@@ -154,6 +168,23 @@ def test_a_state_that_could_not_be_resumed_fails_at_the_first_checkpoint():
     assert result["steps"] == 5 and result["error"].startswith("Unloadable has a state_dict()")
 
 
+@pytest.mark.parametrize("name", ["train/loss", "val/loss"])
+def test_a_callback_cannot_write_into_one_of_longlags_columns(name):
+    result = train("run", "callbacks.mine._target_=my_hooks.Logs", f"callbacks.mine.name={name}")
+    assert result["status"] == "failed" and f"{name!r}, as longlag does" in result["error"]
+
+
+def test_a_mean_over_the_endless_epoch_is_refused_and_one_over_a_validation_is_not():
+    overrides = ["callbacks.mine._target_=my_hooks.Logs", "callbacks.mine.name=train/mine"]
+    assert "on_epoch=True" in train("epoch", *overrides, "callbacks.mine.on_epoch=true")["error"]
+    train("step", *overrides)
+    assert (column_of("step", "train/mine")[4], column_of("step", "val/mine")[5]) == (7, 8)
+
+
+def test_a_callback_cannot_change_the_accumulation():
+    assert "accumulate_grad_batches" in train("run", "callbacks.mine._target_=my_hooks.Accumulates")["error"]
+
+
 def test_each_job_of_a_sweep_logs_into_its_own_directory(monkeypatch):
     monkeypatch.setattr("longlag.report.write_report", lambda *_, **__: None)
     assert main(["-m", *tiny("loggers=csv", "seed=0,1", "trainer.max_steps=2"), "hydra.sweep.dir=sweep"]) == 0
@@ -167,6 +198,8 @@ def test_each_job_of_a_sweep_logs_into_its_own_directory(monkeypatch):
         ("callbacks.mine._target_=my_hoks.Mine", "callbacks.mine: cannot import.*my_hoks"),
         ("callbacks.mine._target_=my_hooks.Mine callbacks.mine.kil_at=1", "'kil_at'. Did you mean 'kill_at'"),
         ("callbacks.mine.patience=1", "callbacks.mine needs a _target_"),
+        (f"callbacks.a._target_={STOCK}.StochasticWeightAveraging", "counts epochs.*WeightAveraging"),
+        (f"callbacks.a._target_={STOCK}.GradientAccumulationScheduler", "counts epochs.*accumulate_grad"),
         ("loggers.mine._target_=my_hooks.Mine", "must be a subclass of .*Logger"),
         ("optimizer._target_=torch.optim.Adagrad optimizer.betas=[0.9,0.9]", "'betas'"),
         ("optimizer.name=adamm", "optimizer needs a _target_, or a name out of 'adam'"),

@@ -130,12 +130,12 @@ class Config(Section):
             for key, base in (("optimizer", Optimizer), ("scheduler", lr_scheduler.LRScheduler)):
                 if isinstance(section := getattr(self, key), Target):
                     targets.check(key, section.options, base)
-        if self.callbacks or self.loggers:
-            from pytorch_lightning import Callback, loggers
+        for name, section in self.callbacks.items():
+            targets.check_callback(f"callbacks.{name}", section)
+        for name, section in self.loggers.items():
+            from pytorch_lightning.loggers import Logger
 
-            for key, kind in (("callbacks", Callback), ("loggers", loggers.Logger)):
-                for name, section in getattr(self, key).items():
-                    targets.check(f"{key}.{name}", section, kind)
+            targets.check(f"loggers.{name}", section, Logger)
 
     def flat(self) -> dict[str, Any]:
         """The values by dotted key."""

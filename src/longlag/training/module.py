@@ -13,6 +13,7 @@ from torch import Tensor
 
 from longlag.cell import Cell, State
 from longlag.config import Config
+from longlag.errors import LonglagError
 from longlag.flow.regulariser import pascanu
 from longlag.training.batches import ScoredBatch
 from longlag.training.evaluate import Evaluation, step_losses
@@ -48,6 +49,15 @@ class SequenceModule(pl.LightningModule):
     def forward(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.model(inputs, lengths)
 
+    def log(self, name: str, *arguments: Any, **options: Any) -> None:  # type: ignore[override]
+        """A callback's `self.log`. A mean over the epoch would cover only the steps since the last resume."""
+        if options.get("on_epoch") and self.trainer.training:
+            raise LonglagError(
+                f"A callback logs {name!r} with on_epoch=True in training, but to Lightning a run is one "
+                "endless epoch. Log it with on_step=True alone, or in a hook of the validation."
+            )
+        super().log(name, *arguments, **options)
+
     def configure_optimizers(self) -> Any:
         optimizer, section = build_optimizer(self.config, self.model), self.config.scheduler
         if section.name == "none" and not section.warmup:
@@ -59,6 +69,11 @@ class SequenceModule(pl.LightningModule):
 
     def training_step(self, scored: ScoredBatch) -> Tensor:
         options, batch = self.config.training, scored.batch
+        if self.trainer.accumulate_grad_batches != self.config.trainer.accumulate_grad_batches:
+            raise LonglagError(
+                "A callback changed trainer.accumulate_grad_batches, from which the order of the batches and "
+                "the validations follow. Set it in the config instead."
+            )
         if options.weight_noise:
             self._add_weight_noise(options.weight_noise)
         x = self.model.embed(scored.inputs)

@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
 
+from longlag.errors import LonglagError
 from longlag.runs.history import History
 
 
@@ -15,7 +16,10 @@ def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
     tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in scalars.items()}
     trainer.callback_metrics.update(tensors)
     for logger in trainer.loggers:
-        logger.log_metrics(dict(scalars), step=trainer.global_step)
+        if isinstance(logger, HistoryLogger):
+            logger.record(scalars, own=True)
+        else:
+            logger.log_metrics(dict(scalars), step=trainer.global_step)
         logger.save()
 
 
@@ -27,6 +31,7 @@ class HistoryLogger(Logger):
     def __init__(self, history: History) -> None:
         super().__init__()
         self.history = history
+        self._is_own: dict[str, bool] = {}
 
     @property
     def save_dir(self) -> str:
@@ -43,7 +48,13 @@ class HistoryLogger(Logger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         # Lightning's `step` lags by one, and its epoch never ends. A row's step counts the updates done.
-        scalars = {name: value for name, value in metrics.items() if name not in ("epoch", "step")}
+        self.record({name: v for name, v in metrics.items() if name not in ("epoch", "step")}, own=False)
+
+    def record(self, scalars: Mapping[str, Any], own: bool) -> None:
+        """Add to this step's row. A column is either longlag's `own` or a callback's, and never a mixture."""
+        for name in scalars:
+            if self._is_own.setdefault(name, own) != own:
+                raise LonglagError(f"A callback logs {name!r}, as longlag does itself. Give it another name.")
         numbers = {name: value if type(value) is int else float(value) for name, value in scalars.items()}
         self.history.log(self.trainer.global_step, numbers)
 
