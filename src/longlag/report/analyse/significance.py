@@ -89,8 +89,8 @@ def sentences(comparisons: Sequence[Comparison]) -> list[str]:
             f"{_others(undecided)}. If the seeds go on like these, {enough}."
         )
     rest = [found for found in comparisons if not found.significant and not found.enough]
-    if tied := [found for found in rest if found.seeds]:
-        lines.append(f"{name} ties with {_others(tied)} on every seed.")
+    for tied in group_by((found for found in rest if found.seeds), lambda found: found.measure):
+        lines.append(f"{name} ties with {_others(tied)} in {tied[0].measure} on every seed.")
     if unpaired := [found for found in rest if not found.seeds]:
         lines.append(f"{name} has no seed with a result in common with {_others(unpaired)}, so no test.")
     return lines
