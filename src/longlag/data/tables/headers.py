@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import accumulate, dropwhile, pairwise, zip_longest
+from itertools import dropwhile, pairwise, zip_longest
 
 from longlag.data.examples import MISSING, label_key
 from longlag.data.files import File
@@ -91,7 +91,8 @@ def _unmerged(rows: list[list[str]]) -> list[list[str]]:
     if len(rows) > 3 and extent(rows[2]) == 1 < extent(rows[0]) and not any(map(is_value, rows[1])):
         top, lower = rows[:2]
         if len(top) == len(lower) == extent(lower) and all(top[:2]):
-            return [list(accumulate(top, lambda left, cell: cell or left)), *rows[1:]]
+            for i in range(1, len(top)):
+                top[i] = top[i] or top[i - 1]
     return rows
 
 
