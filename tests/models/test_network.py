@@ -143,7 +143,11 @@ def test_a_users_block_is_a_plugin(add_plugin):
     ("body", "message"),
     [
         ("mix(x) + self.scale * x.mean(1, keepdim=True)", "later steps"),
+        ("mix(x - x.mean(1, keepdim=True).detach())", "later steps"),
+        ("mix(x + x.roll(1, 1))", "later steps"),
+        ("x + mix(x.flip(1)).flip(1)", "later steps"),
         ("mix(x - x.mean(0))", "other samples"),
+        ("mix(x * (x > x.mean(0)))", "other samples"),
         ("mix(x.cumsum(1))", "itself looks at earlier steps"),
         ("mix(mix(x))", "must call mix once"),
         ("mix(x)[..., 1:]", "must keep the shape"),
@@ -155,6 +159,22 @@ def test_a_faulty_block_is_refused(add_plugin, body, message):
     with pytest.raises(LonglagError, match=message):
         model.check_fits([], truncated=True)
         model(torch.randn(2, 5, 3))
+
+
+def test_a_block_is_tried_at_the_tasks_length(add_plugin):
+    ahead_from_step_16 = "x.roll(-1, 1) * (torch.arange(x.shape[1]) >= 16)[:, None]"
+    add_plugin("mine", BLOCK.format(f"mix(x + {ahead_from_step_16})"))
+    batch = longlag.Batch.at_each_step(torch.randn(2, 40, 3), torch.randn(2, 40, 2))
+    with pytest.raises(LonglagError, match="later steps"):
+        build("gru", block="mine").check_fits([batch], truncated=False)
+
+
+def test_a_block_may_draw_random_numbers(add_plugin):
+    noise = "torch.rand_like(x) * __import__('random').random() * __import__('numpy').random.rand()"
+    add_plugin("mine", BLOCK.format(f"x + mix(x) * {noise}"))
+    model, before = build("gru", block="mine"), torch.get_rng_state()
+    model.check_fits([], truncated=True)
+    assert torch.get_rng_state().equal(before)
 
 
 def test_attention_is_no_cell_to_step():

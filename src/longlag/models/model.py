@@ -102,11 +102,14 @@ class SequenceModel(nn.Module):
     def check_fits(self, batches: Iterable[Batch], truncated: bool) -> None:
         """Refuse, before training, a model that would see these batches' answers or lose their state."""
         stateless = ["a bidirectional layer"] if self.bidirectional else []
-        for module in self.stack.modules():
+        tried = [module for module in self.stack.modules() if isinstance(module, Mixer | Block)]
+        batches = list(batches) if tried or stateless else []
+        time = max((batch.mask.shape[1] for batch in batches), default=0)
+        for module in tried:
             if isinstance(module, Mixer):
-                looks_back(module, module.input_size)
+                looks_back(module, module.input_size, time)
                 stateless.append(type(module).__name__)
-            elif isinstance(module, Block) and looks_back(module, module.width, torch.tanh):
+            elif looks_back(module, module.width, time):
                 stateless.append(f"the block {type(module).__name__}, which itself looks at earlier steps,")
         if stateless and truncated:
             raise LonglagError(
