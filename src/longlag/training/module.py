@@ -49,7 +49,7 @@ class SequenceModule(pl.LightningModule):
     def forward(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.model(inputs, lengths)
 
-    def log(self, name: str, *arguments: Any, **options: Any) -> None:  # type: ignore[override]
+    def log(self, name: str, *arguments: Any, **options: Any) -> None:
         """A callback's `self.log`. A mean over the epoch would cover only the steps since the last resume."""
         if options.get("on_epoch") and self.trainer.training:
             raise LonglagError(
