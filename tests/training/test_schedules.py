@@ -248,7 +248,8 @@ def test_a_limited_test_is_fair_to_long_sequences_and_has_their_baseline(tmp_pat
     assert result["metrics"]["test/loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
 
 
-def test_a_scheduler_may_not_erase_the_rate_of_a_group():
+def test_a_scheduler_may_not_erase_the_rate_of_a_group(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     overrides = ["optimizer.groups.still.match=readout.*", "optimizer.groups.still.lr=0", "cell=rnn"]
     overrides += ["scheduler._target_=torch.optim.lr_scheduler.OneCycleLR", "scheduler.total_steps=12"]
     assert "in this order: others, still" in train("one", *overrides, "scheduler.max_lr=0.1")["error"]
