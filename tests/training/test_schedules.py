@@ -163,7 +163,8 @@ def test_adamw_decays_only_unmarked_matrices_and_a_cell_hears_of_each_update(add
         ("optimizer.groups.a.match=* optimizer.groups.a.rl=1", "'rl'"),
         ("optimizer.groups.a.match=* optimizer.groups.a.lr=-1", "0 or more"),
         ("optimizer._target_=torch.optim.LBFGS", "several times"),
-        ("scheduler=plateau scheduler.monitor=val/los", "'val/loss'"),
+        ("scheduler=plateau scheduler.monitor=val/los scheduler.mode=min", "'val/loss'"),
+        ("scheduler=plateau scheduler.monitor=val/accuracy", "scheduler.mode=max or min"),
         ("init_from=nowhere", "nowhere is not a run"),
     ],
 )

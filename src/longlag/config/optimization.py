@@ -4,9 +4,9 @@ Most of their defaults are here and not in conf/. Hydra merges an experiment's k
 a class given by `_target_` must not inherit the arguments of Adam.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from longlag.config.base import Amount, Count, OpenSection, Section, Share, Target, Whole, name_or_target
 
@@ -88,6 +88,14 @@ class Plateau(Scheduler):
     threshold: Amount = 1e-4
     cooldown: Whole = 0
     min_lr: Amount = 0.0
+
+    @model_validator(mode="after")
+    def _direction_is_known(self) -> Self:
+        if not self.monitor.endswith("loss") and "mode" not in self.model_fields_set:
+            raise ValueError(
+                f"say whether {self.monitor} should rise or fall, with scheduler.mode=max or min"
+            )
+        return self
 
 
 class TargetScheduler(Target):

@@ -78,17 +78,22 @@ class SequenceModel(nn.Module):
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
 
+    def state_parts(self) -> list[Tensor]:
+        """The first state of every cell, for one sample. Asking leaves no mark on a cell or a generator."""
+        parts, device = list[Tensor](), self.readout.weight.device
+        for cell in (module.cell for module in self.stack.modules() if isinstance(module, Recurrent)):
+            # A first state may be random, and a cell in training mode may take the call for a batch.
+            training, cell.training = cell.training, False
+            with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
+                parts += cell.initial_state(1)
+            cell.training = training
+        return parts
+
     def state_size(self, length: int) -> int:
         """How many numbers all layers together keep of one sequence. Only attention's depends on `length`."""
-        size = 0
+        size = sum(part.numel() for part in self.state_parts())
         for module in self.stack.modules():
-            if isinstance(module, Recurrent):
-                # A first state may be random, and a cell in training mode may take the call for a batch.
-                training, module.cell.training = module.cell.training, False
-                with torch.random.fork_rng(devices=[]), torch.no_grad():
-                    size += sum(part.numel() for part in module.cell.initial_state(1))
-                module.cell.training = training
-            elif isinstance(module, Mixer):
+            if isinstance(module, Mixer):
                 size += module.state_size(length)
             elif isinstance(module, CausalConvolution):
                 size += module.kept * module.conv.in_channels

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 
-from longlag.flow.isolation import isolated
 from longlag.flow.lags import last_scored
-from longlag.models.layers import Recurrent
 from longlag.runs.history import History
 from longlag.task import Batch
 from longlag.training.batches import on_device, select_rows
@@ -77,15 +75,12 @@ class Probe(pl.Callback):
     def _work(self) -> Workload:
         """The task's probe batch stands in for those that it trains on."""
         config, lengths = self.module.config, last_scored(self._whole_batch.mask) + 1
-        cells = [layer.cell for layer in self.module.model.modules() if isinstance(layer, Recurrent)]
-        with isolated(next(self.module.parameters())):  # a cell may draw its first state
-            parts = [part for cell in cells for part in cell.initial_state(1)]
         return Workload(
             layers=config.model.num_layers,
             weights=sum(weight.numel() for weight in self.module.model.stack.parameters()),
             length=int(lengths.max()),
             timesteps=int(lengths.sum()) * config.trainer.accumulate_grad_batches,
-            matrices=sum(part.numel() for part in parts if part.dim() > 2),
+            matrices=sum(part.numel() for part in self.module.model.state_parts() if part.dim() > 2),
         )
 
 
