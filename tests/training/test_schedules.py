@@ -95,6 +95,11 @@ def test_a_schedule_gives_the_rates_of_torchs_own(tmp_path, overrides, warmup, t
     assert list(column_of(tmp_path, "train/lr").values()) == pytest.approx(expected[:12])
 
 
+def test_a_plateau_on_another_metric_than_a_loss_needs_its_direction():
+    with pytest.raises(LonglagError, match=r"scheduler\.mode=max or min"):
+        config_of("scheduler=plateau", "scheduler.monitor=val/accuracy")
+
+
 def test_a_plateau_lowers_the_rate_and_an_extended_run_remembers_it(tmp_path):
     overrides = [
         "scheduler=plateau",
@@ -164,7 +169,6 @@ def test_adamw_decays_only_unmarked_matrices_and_a_cell_hears_of_each_update(add
         ("optimizer.groups.a.match=* optimizer.groups.a.lr=-1", "0 or more"),
         ("optimizer._target_=torch.optim.LBFGS", "several times"),
         ("scheduler=plateau scheduler.monitor=val/los scheduler.mode=min", "'val/loss'"),
-        ("scheduler=plateau scheduler.monitor=val/accuracy", "scheduler.mode=max or min"),
         ("init_from=nowhere", "nowhere is not a run"),
     ],
 )

@@ -93,7 +93,7 @@ class Plateau(Scheduler):
     def _direction_is_known(self) -> Self:
         if not self.monitor.endswith("loss") and "mode" not in self.model_fields_set:
             raise ValueError(
-                f"say whether {self.monitor} should rise or fall, with scheduler.mode=max or min"
+                f"must know whether {self.monitor} should rise or fall: set scheduler.mode=max or min"
             )
         return self
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longlag.engine.cpu import buffers
 from longlag.engine.function import Kernel
 
 # What a call may keep for its backward pass: at any length, and beyond this many steps. Shorter sequences
@@ -35,7 +36,10 @@ class Segmented:
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
     ) -> tuple[Tensor, list[Tensor], list[Any]]:
-        y, starts = x.new_empty(len(x), x.shape[1] * self._outputs, self.step.output.width), list[Tensor]()
+        y, starts = (
+            buffers.empty(x, len(x), x.shape[1] * self._outputs, self.step.output.width),
+            list[Tensor](),
+        )
         for steps, own_lengths in self._segments(x, lengths):
             starts += state if keep else ()
             outputs, state, _ = self._kernel.forward(x[:, steps], state, own_lengths, flat, False)
