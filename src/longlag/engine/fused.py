@@ -76,13 +76,10 @@ def run(
             state = tuple(parts)
         fused, sources = fused_for(cell, x, state)
         # A trace is made outside these modes, so a step that asks about them would get the wrong answer.
-        modes = {
-            "is_autocast_enabled": autocast,
-            "is_inference_mode_enabled": torch.is_inference_mode_enabled(),
-        }
-        for question, answer in modes.items():
-            if answer and question in _record_of(cell).reads.calls:
-                raise Unsupported(f"its step calls torch.{question}")
+        if autocast and "is_autocast_enabled" in _record_of(cell).reads.calls:
+            raise Unsupported("its step calls torch.is_autocast_enabled")
+        if torch.is_inference_mode_enabled() and "is_inference_mode_enabled" in _record_of(cell).reads.calls:
+            raise Unsupported("its step calls torch.is_inference_mode_enabled")
         if always or x.is_cuda or fused.cost.repays(len(x), x.shape[1], torch.is_grad_enabled()):
             return fused.run(sources, x, state, lengths, outputs)
         return None

@@ -135,7 +135,10 @@ def _checked_state(cell: Cell, x: Tensor, state: State | None) -> State:
     check_parts(f"{type(cell).__name__}.initial_state", initial)
     if state is None:
         # A cell without parameters has no device or dtype of its own.
-        bare = next(cell.parameters(), None) is None
+        fits = all(
+            isinstance(part, Tensor) and (part.dtype, part.device) == (x.dtype, x.device) for part in initial
+        )
+        bare = not fits and next(cell.parameters(), None) is None
         state = tuple(part.to(x) if bare and part.is_floating_point() else part for part in initial)
     check_parts("The state", state)
     for name, part, like in zip(cell.state_names, state, initial, strict=True):

@@ -9,6 +9,7 @@ from longlag.engine.cpu import buffers
 from longlag.engine.cpu.codegen import native
 from longlag.engine.cpu.routines import GATHER_CHUNK, Gather
 
+SHARED = "from longlag.engine.cpu.routines import ROUTINES"
 # A thread is worth waking for this many multiply-adds.
 _WORK_PER_THREAD = 1 << 20
 
@@ -20,7 +21,7 @@ def shares_for(x: Tensor, work: int) -> int:
 
 
 def shared_routine(name: str, like: Tensor) -> int:
-    return native.routine(name, "from longlag.engine.cpu.routines import ROUTINES", like.element_size())
+    return native.routine(name, SHARED, like.element_size())
 
 
 def gather(sources: Tensor, index: Tensor) -> Tensor:

@@ -54,13 +54,20 @@ class Constants:
         values = {**dict(enumerate(tensors)), **self.fixed}
         for call in self.calls:
             values.update(zip(call.results, call.run(values.__getitem__), strict=True))
-        if not all(torch.equal(values[slot], index) for slot, index in self.assumed.items()):
+        if self.assumed and not all(torch.equal(values[slot], index) for slot, index in self.assumed.items()):
             return None
-        return [*(values[slot].to(self.numbers) for slot in self.slots), self.numbers]
+        like, found = self.numbers, [values[slot] for slot in self.slots]
+        return [
+            *(
+                part if part.dtype is like.dtype and part.device == like.device else part.to(like)
+                for part in found
+            ),
+            like,
+        ]
 
 
 def flatten(sources: Sequence[Tensor]) -> Tensor:
-    return torch.cat([source.reshape(-1) for source in sources])
+    return torch.cat([source if source.dim() == 1 else source.reshape(-1) for source in sources])
 
 
 @dataclass

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import copyreg
 import functools
+import itertools
 import logging
 import operator
 import sys
@@ -108,7 +109,8 @@ class Snapshot:
             self._visit_items(value.items())
         elif isinstance(value, nn.Module):
             self.hooked = self.hooked or any(map(vars(value).get, _CALL_HOOKS))
-            self._visit(kind)
+            if _own_classes(kind):
+                self._visit(kind)
             self._visit_attributes(value, _HOOK_TABLES)
         elif kind is types.FunctionType:
             self._visit_function(value)
@@ -139,12 +141,12 @@ class Snapshot:
     def _visit_attributes(self, owner: Any, skip: frozenset[str] = frozenset()) -> None:
         self._keep(vars(owner))
         facts = self.facts
-        for name, value in vars(owner).items():
-            if name in skip:
-                continue
+        attributes = vars(owner)
+        for name in itertools.filterfalse(skip.__contains__, attributes):
+            value = attributes[name]
             kind = type(value)
             if kind in _PLAIN:  # as `_visit` would; this runs at every call of a layer
-                facts += name, kind, value or repr(value)
+                facts += name, kind, (value or repr(value)) if kind is float else value
             elif (kind is dict or kind is set) and not value and not self._undoable:
                 facts += name, kind
             else:
@@ -154,7 +156,7 @@ class Snapshot:
     def _visit_attribute(self, owner: type, name: str, value: Any) -> None:
         reads, limit = self._reads, self._limit
         self.facts.append(name)
-        if reads.may_read(name) or name in ("_parameters", "_buffers", "_modules"):
+        if name in ("_parameters", "_buffers", "_modules") or reads.may_read(name):
             self._visit(value)
         elif (owner, name) not in reads.ignored:
             self._limit = min(limit, len(self.facts) + _UNNAMED_FACTS)

@@ -40,6 +40,7 @@ def translate(source: str, float_bytes: int) -> ir.Module:
     )
     for routine in namespace["ROUTINES"]:
         module.function(routine).linkage = ""
+        module.function(routine).attributes.discard("alwaysinline")
     return module.module
 
 
@@ -60,6 +61,9 @@ class _Module:
             kind = ir.FunctionType(WORD, [WORD] * len(tree.args.args))
             function = self._functions[python] = ir.Function(self.module, kind, python.__name__)
             function.linkage = "internal"
+            # A generated function is a long loop, and a copy of it at each call would only slow compiling.
+            if not generated:
+                function.attributes.add("alwaysinline")
             _Function(self, function, python).write(tree)
         return self._functions[python]
 

@@ -223,15 +223,6 @@ def set_words(builder: Builder, table: Any, first: Any, *values: Any) -> None:
 
 
 @builtin
-def record(builder: Builder, *fields: Any) -> Any:
-    """A NamedTuple of integers on the stack, to pass to a function."""
-    first = builder.bitcast(builder.variable(ir.ArrayType(WORD, len(fields))), WORD.as_pointer())
-    for index, value in enumerate(fields):
-        builder.store(builder.word(value), builder.gep(first, [WORD(index)]))
-    return builder.ptrtoint(first, WORD)
-
-
-@builtin
 def entry(builder: Builder, table: Any, index: Any) -> Any:
     """An entry of a table of 32-bit integers."""
     return builder.sext(builder.load(builder.gep(builder.pointer(table, INT), [builder.word(index)])), WORD)

@@ -1,5 +1,6 @@
 """Runs a plan's compiled forward and backward passes on CPU tensors."""
 
+import functools
 from array import array
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from longlag.engine.cpu.kernel import CpuKernel
 from longlag.engine.cpu.routines import BOARD_HEAD, BOARD_LINE
 from longlag.engine.cpu.rows.job import Job
 from longlag.engine.cpu.rows.program import Program
-from longlag.engine.cpu.shared import address, gather, shared_routine, shares_for
+from longlag.engine.cpu.shared import SHARED, address, gather, shares_for
 from longlag.engine.graph import Step
 from longlag.engine.plan.rows.plan import make_plan
 
@@ -30,17 +31,19 @@ class RowKernel(CpuKernel):
         self._program = program = Program(self.plan)
         super().__init__(step, str(program.source), program.packer, program.tables, program.sum_places)
         self.kept_bytes = program.tape_width * step.float_bytes
+        self._weights = self._order.shape[0]
+        self._streamed = sum(self._weights >= size for size in _STREAMED_WEIGHTS)
         # Small blocks keep a step's rows in cache; large ones read large weights less often.
-        self._block = 16 if self._order.shape[0] <= 2 * _CACHED_WEIGHTS else 64
+        self._block = 16 if self._weights <= 2 * _CACHED_WEIGHTS else 64
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, flat: Tensor, keep: bool
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         batch, time, _ = x.shape
-        shares = shares_for(x, self._order.shape[0] + 64 * self._program.tape_width)
+        shares = shares_for(x, self._weights + 64 * self._program.tape_width)
         # A thread that read such weights for a few samples would mostly wait, so it takes columns instead.
-        if distance := sum(self._order.shape[0] >= size for size in _STREAMED_WEIGHTS):
-            shares = min(shares, max(1, batch // (distance * target().lanes // 2)))
+        if self._streamed:
+            shares = min(shares, max(1, batch // (self._streamed * target().lanes // 2)))
         each = -(-batch // shares)
         records = each * (time + 1) if keep else 3 * min(each, self._block)
         tape = buffers.empty(flat, shares, records * self._program.tape_width)
@@ -64,6 +67,12 @@ class RowKernel(CpuKernel):
         sums = buffers.empty(d_y, saved[0].shape[0], self._program.sums_size)
         self._run("backward", saved, d_y, d_x, d_last, d_first, with_input, sums)
         return d_x, d_first, self._constants_gradient(sums)
+
+    @functools.cached_property
+    def _routines(self) -> dict[str, int]:
+        """The addresses that every job has."""
+        names = ("multiply", "accumulate", "help_out", "dismiss")
+        return {"outer": self._routine("outer")} | {name: self._routine(name, SHARED) for name in names}
 
     def _run(
         self,
@@ -92,7 +101,7 @@ class RowKernel(CpuKernel):
         states = array("q")
         for width, old, new in zip(self.plan.state_widths, state_in, state_out, strict=True):
             states.extend((width, address(old, tape), address(new, tape)))
-        members = max(1, min(torch.get_num_threads() // shares, self._order.shape[0] // _CACHED_WEIGHTS))
+        members = max(1, min(torch.get_num_threads() // shares, self._weights // _CACHED_WEIGHTS))
         boards = tape.new_zeros(shares, BOARD_HEAD + members * BOARD_LINE) if members > 1 else None
         if boards is not None:
             boards.view(torch.int64)[:, 0] = members
@@ -105,11 +114,7 @@ class RowKernel(CpuKernel):
             lengths=address(lengths, tape),
             order=address(order, tape),
             step=self._routine(direction),
-            outer=self._routine("outer"),
-            multiply=shared_routine("multiply", tape),
-            accumulate=shared_routine("accumulate", tape),
-            help_out=shared_routine("help_out", tape),
-            dismiss=shared_routine("dismiss", tape),
+            **self._routines,
             boards=address(boards, tape),
             board_size=0 if boards is None else boards.shape[1],
             weights=address(weights, tape),
