@@ -234,6 +234,13 @@ def test_exported_programs_are_torchs(kind):
     theirs, ours = pair(lambda: Model(kind(6, 6)).eval())
     programs = [torch.export.export(model, (X,)) for model in (theirs, ours)]
     assert [str(program.graph) for program in programs] == [str(programs[0].graph)] * 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_torchscript_programs_are_torchs(kind):
+    theirs, ours = pair(lambda: Model(kind(6, 6)).eval())
     for convert in (lambda model: torch.jit.trace(model, X), torch.jit.script):
         file = io.BytesIO()
         torch.jit.save(convert(ours), file)

@@ -4,6 +4,7 @@ A composite must have torch's gradient as well as its value: at ties, at zero, a
 is not taken would overflow.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -64,6 +65,24 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
         x = where((x < min) | (min != min) if isinstance(min, Tensor) else x < min, min, x)
     if max is not None:
         x = where((x > max) | (max != max) if isinstance(max, Tensor) else x > max, max, x)
+    return x
+
+
+@functools.cache
+def clamp_passes_gradient_at_bounds() -> bool:
+    """Releases of torch differ in this. It must first be asked outside a trace."""
+    with torch.enable_grad():
+        x = torch.ones((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=1), x)[0])
+
+
+def _clamp_as_torch(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    if clamp_passes_gradient_at_bounds():
+        return _clamp(x, min, max)
+    if min is not None:
+        x = torch.maximum(x, min) if isinstance(min, Tensor) else where(x <= min, min, x)
+    if max is not None:
+        x = torch.minimum(x, max) if isinstance(max, Tensor) else where(x >= max, max, x)
     return x
 
 
@@ -285,9 +304,9 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
     "addcdiv": lambda x, a, b, value=1: x + _times(a / b, value),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, max: _clamp(x, max=max),
+    "clamp": _clamp_as_torch,
+    "clamp_min": _clamp_as_torch,
+    "clamp_max": lambda x, max: _clamp_as_torch(x, max=max),
     "threshold": lambda x, limit, value: where(x <= limit, value, x),
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: (_hardtanh(x, -3, 3) + 3) / 6,

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from longlag.cell import Cell
 from longlag.engine.graph import Node, Step, Unsupported, ancestors, apply, gather, merge_equal, rewrite, row
+from longlag.engine.trace.aten import clamp_passes_gradient_at_bounds
 from longlag.engine.trace.constants import ConstantRecorder, Constants, flatten
 from longlag.engine.trace.labels import Labels
 from longlag.engine.trace.lowering import Lowering, NoEscapes
@@ -42,6 +43,7 @@ def trace(
     dtype: torch.dtype = torch.float32,
 ) -> Trace:
     """Trace a cell whose states have the given shapes for each sample. The cell is left as it was."""
+    clamp_passes_gradient_at_bounds()
     like = torch.empty(0, dtype=dtype, device=device)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         # A run shows which globals the step reads. A tensor among them is known only to the next run.
