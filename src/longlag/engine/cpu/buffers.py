@@ -12,7 +12,10 @@ from torch import Tensor
 
 _SMALLEST = 1 << 16  # bytes; the system's allocator reuses less than this by itself
 _MOST_BYTES, _MOST_BUFFERS = 1 << 30, 16
-_DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
 _free: list[NDArray[np.uint8]] = []
 _lent: dict[int, tuple[Any, NDArray[np.uint8]]] = {}
 """The buffers in use, each with the weak reference that will return it, by that reference's id."""

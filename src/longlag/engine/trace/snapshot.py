@@ -13,7 +13,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -109,7 +109,7 @@ class Snapshot:
             self._visit_items(value.items())
         elif isinstance(value, nn.Module):
             self.hooked = self.hooked or any(map(vars(value).get, _CALL_HOOKS))
-            if _own_classes(kind):
+            if _own_classes(cast(type, kind)):
                 self._visit(kind)
             self._visit_attributes(value, _HOOK_TABLES)
         elif kind is types.FunctionType:
