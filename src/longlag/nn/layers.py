@@ -32,9 +32,9 @@ class Accelerated(nn.RNNBase):
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         """torch's call: the output and the last state, from a tensor or a `PackedSequence`."""
-        # torch.compile leaves a recurrent layer alone unless `allow_rnn` is set. Its newest releases notice
-        # one only when an attribute is read, and would fail at `super()` before that.
-        paired = self.mode == "LSTM"
+        # torch.compile leaves torch's recurrent layers uncompiled. Its newest releases do enter a subclass.
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+            return torch.compiler.disable(Accelerated.forward)(self, input, hx)
         # Exporters come in here.
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return super().forward(input, hx)
@@ -42,7 +42,7 @@ class Accelerated(nn.RNNBase):
         if used != self.engine_used:
             self.engine_used = used
         if result is not None:
-            return result[0], result[1] if paired else result[1][0]
+            return result[0], result[1] if self.mode == "LSTM" else result[1][0]
         if isinstance(input, torch.fx.Proxy):  # torch.fx keeps only layers from torch.nn whole by itself
             tracer: Any = input.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input, hx), {})
